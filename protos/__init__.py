@@ -1,0 +1,1 @@
+"""The wire protocol, package eagermesh.v1."""
