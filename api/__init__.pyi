@@ -1,0 +1,19 @@
+# What type checkers and editors see in place of the lazy loading.
+from eagermesh.client.connecting import connect as connect
+from eagermesh.client.connecting import init as init
+from eagermesh.client.context import Context as Context
+from eagermesh.collectives.group import Group as Group
+from eagermesh.core.cluster import ClusterSpec as ClusterSpec
+from eagermesh.core.cluster import ServerDef as ServerDef
+from eagermesh.core.errors import AbortedError as AbortedError
+from eagermesh.core.errors import AuthError as AuthError
+from eagermesh.core.errors import ConfigError as ConfigError
+from eagermesh.core.errors import DeadlineError as DeadlineError
+from eagermesh.core.errors import Error as Error
+from eagermesh.core.errors import InvalidArgumentError as InvalidArgumentError
+from eagermesh.core.errors import MismatchError as MismatchError
+from eagermesh.core.errors import PeerLostError as PeerLostError
+from eagermesh.core.errors import ResourceExhaustedError as ResourceExhaustedError
+from eagermesh.core.errors import StaleHandleError as StaleHandleError
+from eagermesh.deploy.local_cluster import LocalCluster as LocalCluster
+from eagermesh.server.server import Server as Server
