@@ -1,0 +1,204 @@
+"""What a cluster is, which task of it this process is, and the two texts that say so: TF_CONFIG and cluster files."""
+
+import json
+import os
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, TypeAlias
+
+from eagermesh.core import settings
+from eagermesh.core.addresses import checked_address, split_address
+from eagermesh.core.errors import ConfigError
+
+Jobs: TypeAlias = Mapping[str, Sequence[str]]
+
+MAX_FILE_BYTES = 1 << 20
+
+_JOB_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
+_LEADING_JOBS = {"chief": 0, "master": 1, "worker": 2}
+_SIDE_JOBS = ("ps", "evaluator")
+_EXAMPLE = '{"worker": ["host:2222", "host:2223"]}'
+
+
+def task_name(job: str, index: int) -> str:
+    return f"/job:{job}/replica:0/task:{index}"
+
+
+class ClusterSpec:
+    """The address of every task, by job: `ClusterSpec({"worker": ["host:2222", "host:2223"]})`."""
+
+    def __init__(self, jobs: "Jobs | ClusterSpec") -> None:
+        if isinstance(jobs, ClusterSpec):
+            jobs = jobs.jobs
+        if not isinstance(jobs, Mapping):
+            raise ConfigError(f"a cluster maps job names to addresses, like {_EXAMPLE}; got {type(jobs).__name__}")
+        checked = {job: _checked_job(job, addresses) for job, addresses in jobs.items()}
+        order = sorted(checked, key=lambda job: (_LEADING_JOBS.get(job, len(_LEADING_JOBS)), job))
+        self._jobs = {job: checked[job] for job in order if checked[job]}
+        if not self._jobs:
+            raise ConfigError(f"the cluster has no tasks; list them like {_EXAMPLE}")
+        owners: dict[str, str] = {}
+        for task, address in self.tasks.items():
+            if split_address(address)[1] and owners.setdefault(address, task) != task:
+                raise ConfigError(f"{owners[address]} and {task} both have the address {address}; give each its own")
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Self:
+        """Reads a JSON file that holds the jobs, either alone or under "cluster" as in TF_CONFIG."""
+        return cls(read_cluster_file(path)[0])
+
+    @property
+    def jobs(self) -> dict[str, list[str]]:
+        return {job: list(addresses) for job, addresses in self._jobs.items()}
+
+    @property
+    def tasks(self) -> dict[str, str]:
+        """Each task's address by its full name: the chief, the workers, then other jobs by name."""
+        return {
+            task_name(job, index): address
+            for job, addresses in self._jobs.items()
+            for index, address in enumerate(addresses)
+        }
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ClusterSpec) and self._jobs == other._jobs
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._jobs.items()))
+
+    def __repr__(self) -> str:
+        return f"ClusterSpec({self.jobs})"
+
+
+@dataclass(frozen=True, init=False)
+class ServerDef:
+    """A cluster, and one task's place in it."""
+
+    cluster: ClusterSpec
+    job_name: str
+    task_index: int
+    config: Any
+
+    def __init__(self, cluster: ClusterSpec | Jobs, job_name: str, task_index: int, config: Any = None) -> None:
+        cluster = ClusterSpec(cluster)
+        jobs = cluster.jobs
+        if not isinstance(job_name, str) or job_name not in jobs:
+            raise ConfigError(f"the job {job_name!r} is not in the cluster; use one of {', '.join(map(repr, jobs))}")
+        index = settings.whole_number(task_index, f"the task index in job {job_name!r}", 0, len(jobs[job_name]) - 1)
+        vars(self).update(cluster=cluster, job_name=job_name, task_index=index, config=config)
+
+    @classmethod
+    def from_env(cls) -> Self:
+        """The task that TF_CONFIG describes."""
+        text = settings.tf_config()
+        if text is None:
+            raise ConfigError("TF_CONFIG is not set; under `eagermesh run`, call init() with no ServerDef")
+        try:
+            return cls(*_parse_tf_config(text))
+        except ConfigError as error:
+            raise ConfigError(f"TF_CONFIG: {error}") from None
+
+    @property
+    def task(self) -> str:
+        return task_name(self.job_name, self.task_index)
+
+    @property
+    def address(self) -> str:
+        return self.cluster.jobs[self.job_name][self.task_index]
+
+
+def group_tasks(server_def: ServerDef) -> dict[str, str]:
+    """The tasks, in rank order, with which this one forms its default group, and their addresses."""
+    jobs = server_def.cluster.jobs
+    if server_def.job_name in _SIDE_JOBS:
+        return ClusterSpec({server_def.job_name: jobs[server_def.job_name]}).tasks
+    return ClusterSpec({job: addresses for job, addresses in jobs.items() if job not in _SIDE_JOBS}).tasks
+
+
+def with_addresses(cluster: ClusterSpec, addresses: Mapping[str, str]) -> ClusterSpec:
+    """The same cluster, with these tasks' addresses replaced."""
+    return ClusterSpec(
+        {
+            job: [addresses.get(task_name(job, index), address) for index, address in enumerate(listed)]
+            for job, listed in cluster.jobs.items()
+        }
+    )
+
+
+def read_cluster_file(path: str | os.PathLike[str]) -> tuple[ClusterSpec, str | None]:
+    """The cluster in a file, and its token if it has one."""
+    content = settings.read_small_file(path, "the cluster file", MAX_FILE_BYTES)
+    try:
+        document = _parse_object(content)
+        token = document.pop("token", None)
+        return ClusterSpec(_jobs_in(document)), None if token is None else settings.checked_token(token, '"token"')
+    except ConfigError as error:
+        raise ConfigError(f"{os.fspath(path)}: {error}") from None
+
+
+def write_cluster_file(path: str | os.PathLike[str], spec: ClusterSpec, token: str | None) -> None:
+    """Only the owner can read the file, and no reader sees half of it."""
+    document = {"cluster": spec.jobs} | ({"token": token} if token else {})
+    try:
+        descriptor, draft = tempfile.mkstemp(dir=Path(path).parent, prefix=".eagermesh-")
+        try:
+            with open(descriptor, "w", encoding="utf-8") as file:
+                file.write(json.dumps(document, indent=2) + "\n")
+            os.replace(draft, path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+    except OSError as error:
+        raise ConfigError(f"cannot write the cluster file {os.fspath(path)}: {error.strerror}") from None
+
+
+def _checked_job(job: object, addresses: object) -> tuple[str, ...]:
+    if not isinstance(job, str) or not _JOB_NAME.fullmatch(job):
+        raise ConfigError(f"{job!r} cannot name a job; start with a letter, and use letters, digits, '_' and '-'")
+    if isinstance(addresses, str | bytes) or not isinstance(addresses, Sequence):
+        raise ConfigError(f"job {job!r} must have a list of addresses, like {_EXAMPLE}; got {type(addresses).__name__}")
+    return tuple(checked_address(address, f"{job}[{index}]") for index, address in enumerate(addresses))
+
+
+def _parse_object(content: str | bytes) -> dict[str, Any]:
+    try:
+        document = json.loads(content, object_pairs_hook=_without_repeats)
+    except ConfigError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(
+            f"not valid JSON ({error}); use UTF-8 and double quotes, with no comments or trailing commas"
+        ) from None
+    if not isinstance(document, dict):
+        raise ConfigError(f'expected a JSON object, like {{"cluster": {_EXAMPLE}}}; got {type(document).__name__}')
+    return document
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ConfigError(f"the key {key!r} appears {count} times; keep one")
+    return dict(pairs)
+
+
+def _jobs_in(document: dict[str, Any]) -> Any:
+    if "cluster" not in document and "sparseCluster" in document:
+        raise ConfigError('"sparseCluster" omits tasks that a group needs; list every task under "cluster"')
+    return document.get("cluster", document)
+
+
+def _parse_tf_config(text: str) -> tuple[ClusterSpec, str, int]:
+    document = _parse_object(os.fsencode(text))
+    jobs, task = _jobs_in(document), document.get("task")
+    if jobs is document:
+        raise ConfigError(f'"cluster" is missing; add "cluster": {_EXAMPLE}')
+    cluster = ClusterSpec(jobs)
+    if not isinstance(task, dict) or not {"type", "index"} <= task.keys():
+        raise ConfigError(f'"task" is {json.dumps(task)}; name this task like "task": {{"type": "worker", "index": 0}}')
+    if task["type"] == "evaluator" and "evaluator" not in cluster.jobs:
+        # By convention an evaluator is left out of the cluster, since nobody dials it.
+        return ClusterSpec({**cluster.jobs, "evaluator": ["127.0.0.1:0"]}), "evaluator", 0
+    return cluster, task["type"], task["index"]

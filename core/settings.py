@@ -1,0 +1,90 @@
+"""Reads and checks the environment. A variable that is empty counts as unset."""
+
+import math
+import numbers
+import os
+import re
+
+from eagermesh.core.errors import ConfigError
+
+STARTUP_TIMEOUT_SECS = 600.0
+CALL_TIMEOUT_SECS = 1800.0
+HEARTBEAT_TIMEOUT_SECS = 30.0
+MAX_TOKEN_BYTES = 4096
+TRANSPORTS = ("auto", "shm", "tcp")
+
+
+def variable(name: str) -> str | None:
+    return os.environ.get(name, "").strip() or None
+
+
+def token() -> str | None:
+    """EAGERMESH_TOKEN, or else the contents of the file that EAGERMESH_TOKEN_FILE names."""
+    if text := variable("EAGERMESH_TOKEN"):
+        return checked_token(text, "EAGERMESH_TOKEN")
+    if path := variable("EAGERMESH_TOKEN_FILE"):
+        content = read_small_file(path, "EAGERMESH_TOKEN_FILE", MAX_TOKEN_BYTES)
+        return checked_token(content.decode("utf-8-sig", "surrogateescape"), f"the token in {path}")
+    return None
+
+
+def transport() -> str:
+    text = variable("EAGERMESH_TRANSPORT") or "auto"
+    if text.lower() not in TRANSPORTS:
+        raise ConfigError(f"EAGERMESH_TRANSPORT is {text!r}; use one of {', '.join(TRANSPORTS)}")
+    return text.lower()
+
+
+def timeout() -> float:
+    return _seconds("EAGERMESH_TIMEOUT", CALL_TIMEOUT_SECS)
+
+
+def heartbeat_timeout() -> float:
+    return _seconds("EAGERMESH_HEARTBEAT_TIMEOUT", HEARTBEAT_TIMEOUT_SECS)
+
+
+def data_port() -> int:
+    return whole_number(variable("EAGERMESH_DATA_PORT") or 0, "EAGERMESH_DATA_PORT", 0, 65535)
+
+
+def tf_config() -> str | None:
+    text = variable("TF_CONFIG")
+    return None if text == "{}" else text  # TensorFlow's way to say that there is no cluster
+
+
+def checked_token(value: object, field: str) -> str:
+    """Never quotes the value, which is a secret even when it is malformed."""
+    text = value.strip() if isinstance(value, str) else ""
+    if not text or not text.isprintable() or len(text.encode()) > MAX_TOKEN_BYTES:
+        raise ConfigError(f"{field} must be one line of UTF-8 text, of 1 to {MAX_TOKEN_BYTES} bytes")
+    return text
+
+
+def whole_number(value: object, field: str, lowest: int, highest: int) -> int:
+    """Accepts an integer, or one written as text."""
+    number = int(value) if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,18}\s*", value) else value
+    if isinstance(number, bool) or not isinstance(number, numbers.Integral) or not lowest <= int(number) <= highest:
+        raise ConfigError(f"{field} is {value!r}; use a whole number from {lowest} to {highest}")
+    return int(number)
+
+
+def read_small_file(path: str | os.PathLike[str], what: str, max_bytes: int) -> bytes:
+    try:
+        with open(os.fspath(path), "rb") as file:
+            content = file.read(max_bytes + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read {what} {os.fspath(path)}: {error.strerror}") from None
+    if len(content) > max_bytes:
+        raise ConfigError(f"{what} {os.fspath(path)} is past the limit of {max_bytes} bytes; is it the right file?")
+    return content
+
+
+def _seconds(name: str, default: float) -> float:
+    text = variable(name)
+    try:
+        seconds = default if text is None else float(text)
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise ConfigError(f"{name} is {text!r}; use a number of seconds above zero, such as {default:g}, or inf")
+    return seconds
