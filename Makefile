@@ -1,0 +1,51 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+NATIVE := $(VENV)/.native
+LAYERS := protos core collectives server client deploy
+TREE := build/tree
+
+.PHONY: setup test test-slow demo lint protos protos-check
+
+setup: $(NATIVE)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(INSTALLED): pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev,examples]'
+	@touch $@
+
+# The extension is optional, so setup.py succeeds even when it does not compile. The move then fails.
+$(NATIVE): $(INSTALLED) setup.py $(wildcard collectives/native/*)
+	rm -rf build/native
+	$(BIN)/python setup.py --quiet build_ext --build-lib build/native --build-temp build/native/objects
+	mv build/native/eagermesh/collectives/_native.*.so collectives/
+	@touch $@
+
+test: setup
+	$(BIN)/python -m pytest -m 'not slow'
+
+test-slow: setup
+	$(BIN)/python -m pytest -m slow
+
+demo: setup
+	$(BIN)/eagermesh run -n 4 examples/data_parallel.py
+	$(BIN)/python examples/one_client.py
+
+# mypy and import-linter do not follow package-dir, so they get the installed layout as symlinks.
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@rm -rf $(TREE) && mkdir -p $(TREE)/eagermesh
+	@ln -s $(addprefix ../../../,$(LAYERS) $(wildcard api/*.py) api/py.typed) $(TREE)/eagermesh/
+	cd $(TREE) && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy --package eagermesh
+	cd $(TREE) && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+
+# The generator installs its own tools, under build/.
+protos: | $(BIN)/python
+	$(BIN)/python protos/generate.py
+
+protos-check: | $(BIN)/python
+	$(BIN)/python protos/generate.py --check
