@@ -1,0 +1,38 @@
+"""One worker of a LocalCluster: python -m eagermesh.deploy.local_worker REPORT_FD INDEX ADDRESS...
+
+It reports on the given descriptor, in JSON, where it listens or why it cannot.
+"""
+
+import json
+import os
+import sys
+import traceback
+
+from eagermesh.core.errors import Error, error_name
+
+JOB = "worker"
+
+
+def _report(fd: int, **fields: object) -> None:
+    with open(fd, "w") as report:
+        print(json.dumps(fields), file=report)
+
+
+def main(report_fd: int, index: int, addresses: list[str]) -> None:
+    try:
+        # Imported here, so that a broken installation is reported too.
+        from eagermesh.core.cluster import ClusterSpec, ServerDef
+        from eagermesh.server.server import Server
+
+        server = Server(ServerDef(ClusterSpec({JOB: addresses}), JOB, index))
+        server.start()
+    except Exception as error:
+        message = str(error) if isinstance(error, Error) else traceback.format_exc()
+        _report(report_fd, error=error_name(error), message=message)
+        sys.exit(1)
+    _report(report_fd, address=server.address, pid=os.getpid())
+    server.join()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])
