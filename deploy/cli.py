@@ -1,0 +1,63 @@
+"""The command line. Each command imports what it needs, so that --help is quick."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from eagermesh.core.errors import Error
+from eagermesh.deploy.processes import MAX_PROCESSES
+
+# No markup and no pretty tracebacks: paths stay text, and local variables, the token among them, stay unprinted.
+_app = typer.Typer(
+    help="Start eagermesh workers and jobs.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+_Size = Annotated[int, typer.Option("-n", metavar="N", min=1, max=MAX_PROCESSES, help="How many processes to start.")]
+
+
+@_app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    size: _Size,
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python script, in which em.init() joins the job.")],
+    args: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed to it unchanged.")] = None,
+) -> None:
+    """Run a script as N tasks on this machine."""
+    from eagermesh.deploy.launcher import launch
+
+    raise typer.Exit(launch(size, script, args or []))
+
+
+@_app.command()
+def up(
+    size: _Size,
+    cluster_file: Annotated[Path, typer.Option(metavar="FILE", help="Where to write the file for em.connect(FILE).")],
+) -> None:
+    """Run N workers on this machine until stopped."""
+    from eagermesh.deploy.serving import serve_local_cluster
+
+    raise typer.Exit(serve_local_cluster(size, cluster_file))
+
+
+@_app.command()
+def worker(
+    cluster: Annotated[Path, typer.Option(metavar="FILE", help="A JSON file that lists each job's addresses.")],
+    job: Annotated[str, typer.Option(metavar="NAME", help="This worker's job.")],
+    task: Annotated[int, typer.Option(metavar="N", help="This worker's index in the job.")],
+    insecure: Annotated[bool, typer.Option("--insecure", help="Listen beyond loopback without a token.")] = False,
+) -> None:
+    """Run one worker of a cluster until stopped."""
+    from eagermesh.deploy.serving import serve_worker
+
+    raise typer.Exit(serve_worker(cluster, job, task, insecure))
+
+
+def main() -> None:
+    try:
+        _app(prog_name="eagermesh")
+    except (Error, OSError) as error:
+        sys.exit(f"eagermesh: {error}")

@@ -1,0 +1,40 @@
+"""The signals that ask a command to stop, as events to wait for."""
+
+import contextlib
+import os
+import selectors
+import signal
+from collections.abc import Iterable
+from typing import Self
+
+from eagermesh.deploy.processes import KeptProcess
+
+
+class StopSignals:
+    """While entered, SIGINT and SIGTERM are only noted in `received`, so they cannot cut a clean-up short."""
+
+    def __init__(self) -> None:
+        self.received: list[int] = []
+
+    def __enter__(self) -> Self:
+        self._undo = contextlib.ExitStack()
+        self._woken, wakeup = os.pipe()
+        self._undo.callback(os.close, self._woken)
+        self._undo.callback(os.close, wakeup)
+        os.set_blocking(wakeup, False)
+        self._undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            previous = signal.signal(number, lambda number, _: self.received.append(number))
+            self._undo.callback(signal.signal, number, previous)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._undo.close()
+
+    def wait(self, processes: Iterable[KeptProcess] = (), seconds: float | None = None) -> None:
+        """Returns at a signal that no earlier wait returned for, when a process exits, or after the time."""
+        with selectors.DefaultSelector() as selector:
+            for source in (self._woken, *map(KeptProcess.fileno, processes)):
+                selector.register(source, selectors.EVENT_READ)
+            if any(key.fd == self._woken for key, _ in selector.select(seconds)):
+                os.read(self._woken, 4096)
