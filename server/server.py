@@ -1,0 +1,124 @@
+"""One task's server: its control plane, its data endpoint and the services on them."""
+
+import atexit
+import contextlib
+import threading
+from typing import Self
+
+from eagermesh.collectives.dialler import Dialler
+from eagermesh.collectives.endpoint import Card, Endpoint
+from eagermesh.collectives.mesh import Mesh
+from eagermesh.core import forking, settings
+from eagermesh.core.addresses import join_address, split_address
+from eagermesh.core.cluster import ServerDef
+from eagermesh.core.errors import AbortedError, ConfigError
+from eagermesh.server import event_loop
+from eagermesh.server.coordination import CoordinationService
+from eagermesh.server.eager_service import EagerService
+from eagermesh.server.listener import Listener, own_ip
+from eagermesh.server.liveness import LivenessService, Watcher
+
+
+class Server:
+    """Serves one task of a cluster, at that task's address alone.
+
+    `token` defaults to EAGERMESH_TOKEN. An address beyond loopback needs one, unless `insecure` is true.
+    """
+
+    def __init__(self, server_def: ServerDef, *, token: str | None = None, insecure: bool = False) -> None:
+        if not isinstance(server_def, ServerDef):
+            raise ConfigError(f"expected a ServerDef(cluster, job_name, task_index), not {type(server_def).__name__}")
+        self._task = server_def.task
+        self._address = server_def.address
+        self._token = settings.token() if token is None else settings.checked_token(token, "the token")
+        self._insecure = insecure
+        self._heartbeat_timeout = settings.heartbeat_timeout()
+        self._data_port = settings.data_port()
+        self._dialler = Dialler(self._token, settings.transport())
+        self._coordination = CoordinationService()
+        self._lock = threading.RLock()  # a signal handler may call stop()
+        self._running: contextlib.ExitStack | None = None
+        self._stopped = threading.Event()
+        self._inherited = False
+
+    @property
+    def address(self) -> str:
+        """As host:port. Once the server has started, port 0 is replaced by the real one."""
+        return self._address
+
+    def start(self) -> None:
+        """Returns once the server answers. Does nothing if it is running."""
+        self._refuse_if_inherited()
+        with self._lock:
+            if self._stopped.is_set():
+                raise AbortedError(f"the server of {self._task} has stopped; make a new Server")
+            if self._running is None:
+                with contextlib.ExitStack() as parts:
+                    self._start(parts)
+                    self._running = parts.pop_all()
+
+    def stop(self) -> None:
+        """Ends its groups, contexts and calls, and frees its ports. In a forked child it does nothing."""
+        if self._inherited:
+            return
+        with self._lock:
+            parts, self._running = self._running, None
+            try:
+                if parts:
+                    parts.close()
+            finally:
+                self._stopped.set()
+
+    def join(self) -> None:
+        """Waits until the server is stopped."""
+        self._refuse_if_inherited()
+        with self._lock:
+            if self._running is None and not self._stopped.is_set():
+                raise AbortedError(f"the server of {self._task} has not started; call start() before join()")
+        while not self._stopped.wait(1):  # a signal that another thread took is handled only between waits
+            pass
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return f"<Server {self._task} at {self._address}>"
+
+    def _start(self, parts: contextlib.ExitStack) -> None:
+        """Parts stop in the reverse order, so groups say goodbye before peers can find the server gone."""
+        host, port = split_address(self._address)
+        ip = own_ip(self._address, self._token, self._insecure)
+        listener = Listener(ip, port, self._token)
+        parts.callback(listener.close)
+        self._loop = listener.loop
+        self._endpoint = Endpoint(ip, self._token, self._data_port)
+        parts.callback(self._endpoint.close)
+        self._card = Card(join_address(host, listener.port), self._endpoint.port, self._endpoint.incarnation)
+        watcher = Watcher(self._loop, self._token, self._heartbeat_timeout)
+        parts.callback(lambda: event_loop.run(self._loop, watcher.close()))
+        self._mesh = Mesh(self._endpoint, self._dialler, watcher)
+        self._address = self._card.address
+        eager = EagerService(self)
+        parts.callback(eager.close)
+        parts.callback(self._mesh.close)
+        listener.serve(
+            {
+                "eagermesh.v1.Coordination": self._coordination.add_to,
+                "eagermesh.v1.Eager": eager.add_to,
+                "eagermesh.v1.Liveness": LivenessService(self._card.incarnation).add_to,
+            }
+        )
+        forking.disable_in_child(self)
+        atexit.register(self.stop)
+        parts.callback(atexit.unregister, self.stop)
+
+    def _refuse_if_inherited(self) -> None:
+        if self._inherited:
+            raise forking.inherited_error("Server")
+
+    def _after_fork(self) -> None:
+        self._inherited = True

@@ -1,0 +1,11 @@
+import os
+
+import pytest
+
+_JOB_VARIABLES = ("EAGERMESH_", "TF_CONFIG", "WORLD_SIZE", "OMPI_", "PMI_", "SLURM_")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    """The tests must not join, or take settings from, a job in whose shell they run."""
+    for name in [name for name in os.environ if name.startswith(_JOB_VARIABLES)]:
+        del os.environ[name]
