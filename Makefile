@@ -8,7 +8,8 @@ TREE := build/tree
 
 .PHONY: setup test test-slow demo lint protos protos-check
 
-setup: $(NATIVE)
+# The native module is for Linux only.
+setup: $(INSTALLED) $(if $(filter Linux,$(shell uname)),$(NATIVE))
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
