@@ -168,10 +168,16 @@ def _parse_object(content: str | bytes) -> dict[str, Any]:
         document = json.loads(content, object_pairs_hook=_without_repeats)
     except ConfigError:
         raise
-    except (ValueError, RecursionError) as error:
+    except json.JSONDecodeError as error:
+        if not error.doc.strip():
+            raise ConfigError(f"it is empty; list the tasks like {_EXAMPLE}") from None
+        found = repr(error.doc[error.pos]) if error.pos < len(error.doc) else "end"  # more might show the token
         raise ConfigError(
-            f"not valid JSON ({error}); use UTF-8 and double quotes, with no comments or trailing commas"
+            f"not valid JSON: unexpected {found} at line {error.lineno} column {error.colno}; "
+            "write one object, with double quotes, and no comments or trailing commas"
         ) from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"not valid JSON in UTF-8: {error}") from None
     if not isinstance(document, dict):
         raise ConfigError(f'expected a JSON object, like {{"cluster": {_EXAMPLE}}}; got {type(document).__name__}')
     return document

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import os
 import socket
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -19,6 +20,8 @@ from eagermesh.protos import admission_pb2, admission_pb2_grpc
 from eagermesh.server import admission, grpc_forking
 
 log = logging.getLogger("eagermesh")
+
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or gRPC prints a line when a peer stops as it is dialled
 
 FOREVER_MS = 2**31 - 1
 ATTEMPT_SECS = 10.0
@@ -70,7 +73,7 @@ def reason_for(error: grpc.RpcError | OSError) -> str:
     details = error.details() or error.code().name
     if details == admission.OTHER_CONNECTION:
         return "it has restarted, or the connection to it broke"
-    if "ping timeout" in details or "keepalive" in details:
+    if any(sign in details for sign in ("ping timeout", "keepalive", "before receiving SETTINGS")):
         return "it has stopped answering (EAGERMESH_HEARTBEAT_TIMEOUT sets how long it may be silent)"
     return details.rpartition("Failed to connect to remote host: ")[2]
 

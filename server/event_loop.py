@@ -1,6 +1,7 @@
 """The one asyncio loop that all of a process's servers share. grpc.aio wakes every loop for each event."""
 
 import asyncio
+import gc
 import threading
 from collections.abc import Coroutine
 from typing import Any, TypeVar
@@ -31,12 +32,14 @@ def release() -> None:
     global _users
     with _lock:
         _users -= 1
-        if not _users:
-            loop, thread = _threads.popitem()
-            run(loop, _wind_down())
-            loop.call_soon_threadsafe(loop.stop)
-            thread.join()
-            loop.close()
+        if _users:
+            return
+        loop, thread = _threads.popitem()
+        run(loop, _wind_down())
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+    gc.collect()  # gRPC keeps its threads until the last call object is freed, and failed calls are in cycles
 
 
 def run(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, _T]) -> _T:
@@ -57,5 +60,7 @@ async def cancel(*tasks: asyncio.Future[Any]) -> None:
 
 
 async def _wind_down() -> None:
-    await cancel(*asyncio.all_tasks() - {asyncio.current_task()})
+    if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+        _, stuck = await asyncio.wait(tasks, timeout=1)  # gRPC's own tasks print a traceback if cancelled
+        await cancel(*stuck)
     await asyncio.get_running_loop().shutdown_asyncgens()

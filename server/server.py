@@ -92,7 +92,7 @@ class Server:
         """Parts stop in the reverse order, so groups say goodbye before peers can find the server gone."""
         host, port = split_address(self._address)
         ip = own_ip(self._address, self._token, self._insecure)
-        listener = Listener(ip, port, self._token)
+        listener = self._listener = Listener(ip, port, self._token)
         parts.callback(listener.close)
         self._loop = listener.loop
         self._endpoint = Endpoint(ip, self._token, self._data_port)
