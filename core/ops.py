@@ -1,0 +1,80 @@
+"""What an op is, and the two things done with one: inferring its outputs and running its kernel.
+
+operand  an array, or a Python scalar, which is weak in promotion
+attrs    an op's other arguments, as the text that ops_attrs makes
+spec     a shape and a dtype
+xp       the array namespace of the device that runs the kernel
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, NamedTuple, TypeAlias
+
+from eagermesh.core.dtypes import Array, DType
+from eagermesh.core.errors import Error, InvalidArgumentError, ResourceExhaustedError
+from eagermesh.core.ops_attrs import decode_attrs
+
+Shape: TypeAlias = tuple[int, ...]
+Scalar: TypeAlias = bool | int | float | complex
+
+# Compare exact types: np.float64 is a subclass of float, and is not weak.
+SCALAR_TYPES = frozenset({bool, int, float, complex})
+
+
+class Spec(NamedTuple):
+    shape: Shape
+    dtype: DType
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    name: str
+    # kernel(xp, *operands, **attrs) gives an array, or a tuple of them. It never writes to an operand.
+    kernel: Callable[..., Any]
+    # rule(op, specs and scalars, attrs) gives the spec of each output, or raises.
+    rule: Callable[["Op", Sequence[Spec | Scalar], dict[str, Any]], tuple[Spec, ...]]
+    takes_scalars: bool = False
+
+
+class _BadIndexError(InvalidArgumentError, IndexError):
+    """Array code expects an IndexError."""
+
+
+def scalar_key(scalar: Scalar) -> Scalar:
+    """What `infer` needs of a scalar. Only an integer's value can be refused, so other values share a cache entry."""
+    return scalar if type(scalar) is int else type(scalar)(1)
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def infer(op: Op, attrs: str, *operands: Spec | Scalar) -> tuple[Spec, ...]:
+    if any(type(operand) is int and operand.bit_length() > 1024 for operand in operands):
+        raise InvalidArgumentError(f"{op.name} was given an integer too large for any dtype")
+    try:
+        return op.rule(op, operands, decode_attrs(attrs))
+    except (ValueError, TypeError, IndexError, OverflowError) as error:
+        shown = [type(x).__name__ if isinstance(x, float | complex) else str(x) for x in operands]
+        shown += [f"{name}={value!r}" for name, value in decode_attrs(attrs).items()]
+        kind = _BadIndexError if type(error) is IndexError else InvalidArgumentError
+        raise kind(f"{op.name}({', '.join(shown)}): {error}") from None
+
+
+def run(op: Op, xp: ModuleType, operands: Sequence[Array | Scalar], attrs: str) -> list[Array]:
+    result = op.kernel(xp, *operands, **decode_attrs(attrs))
+    if type(result) is tuple:
+        return [xp.asarray(output) for output in result]
+    return [xp.asarray(result)]
+
+
+def kernel_error(name: str, task: str, cause: Exception) -> Error:
+    kind = ResourceExhaustedError if isinstance(cause, MemoryError) else InvalidArgumentError
+    return kind(f"{name} failed on {task}: {cause}")

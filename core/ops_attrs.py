@@ -1,0 +1,53 @@
+"""An op's attributes as JSON text, which is both their form on the wire and their key in caches.
+
+Text keeps apart what Python's equality does not, such as 1, 1.0 and True. Sequences come back as tuples,
+and dtypes as their names.
+"""
+
+import functools
+import json
+from typing import Any
+
+import numpy as np
+
+from eagermesh.core.dtypes import as_dtype
+from eagermesh.core.errors import InvalidArgumentError
+
+
+def _spell(value: object) -> object:
+    if isinstance(value, slice):
+        return {"slice": [value.start, value.stop, value.step]}
+    if value is Ellipsis:
+        return {"ellipsis": True}
+    if isinstance(value, np.dtype | type):
+        return as_dtype(value).name
+    if isinstance(value, np.integer | np.bool_):
+        return value.item()
+    raise InvalidArgumentError(
+        f"a value of type {type(value).__name__} cannot be an op's attribute or index; "
+        "use numbers, text, None, dtypes, slices, an ellipsis, or tuples of them"
+    )
+
+
+def _revive(value: object) -> object:
+    match value:
+        case list():
+            return tuple(map(_revive, value))
+        case {"slice": [start, stop, step]}:
+            return slice(start, stop, step)
+        case {"ellipsis": True}:
+            return Ellipsis
+    return value
+
+
+_encode = json.JSONEncoder(default=_spell, separators=(",", ":")).encode
+
+
+def encode_attrs(attrs: dict[str, Any]) -> str:
+    return _encode(attrs) if attrs else ""
+
+
+@functools.lru_cache(maxsize=4096)
+def decode_attrs(text: str) -> dict[str, Any]:
+    """The result is shared: do not change it."""
+    return {name: _revive(value) for name, value in json.loads(text or "{}").items()}
