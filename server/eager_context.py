@@ -1,0 +1,133 @@
+"""One client's context on one worker: its tensors, its connections and its two threads."""
+
+import contextlib
+import logging
+import queue
+import socket
+import threading
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from eagermesh.core.dtypes import Array
+from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.server.eager_executor import Executor
+from eagermesh.server.eager_groups import Groups
+from eagermesh.server.eager_protocol import Failure, read_frame, send_frame
+from eagermesh.server.eager_store import Store
+from eagermesh.server.eager_transfers import Puller, hang_up, serve_pulls
+
+log = logging.getLogger("eagermesh")
+
+_Batch: TypeAlias = tuple[Any, list[Array | Failure]]
+
+
+class WorkerContext:
+    """One thread reads the op stream and another executes it, so a blocked op never hides the client's departure.
+
+    `on_halt` is called once, from any thread, when the context can run no more ops.
+    """
+
+    def __init__(
+        self, task: str, puller: Puller, groups: Groups, timeout: float, on_halt: Callable[[], object]
+    ) -> None:
+        self._task = task
+        self._store = Store(task)
+        self._puller = puller
+        self._groups = groups
+        self._timeout = timeout
+        self._on_halt = on_halt
+        self._batches: queue.SimpleQueue[_Batch | InvalidArgumentError | None] = queue.SimpleQueue()
+        self._stream: socket.socket | None = None
+        self._pull_sockets: set[socket.socket] = set()
+        self._lock = threading.Lock()
+        self._halted = False
+        self._freed = False
+
+    def serve_ops(self, sock: socket.socket) -> None:
+        with self._lock:
+            if self._stream or self._halted:
+                raise InvalidArgumentError("this context has had its op stream")
+            self._stream = sock
+        executor = threading.Thread(target=self._execute, args=(sock,), name="eagermesh-executor", daemon=True)
+        executor.start()
+        try:
+            while True:
+                self._batches.put(read_frame(sock))
+        except InvalidArgumentError as error:
+            self._batches.put(error)
+            executor.join()
+        finally:
+            self.halt()
+            executor.join()
+
+    def serve_pulls(self, sock: socket.socket) -> None:
+        with self._lock:
+            if self._freed:
+                return
+            self._pull_sockets.add(sock)
+        try:
+            serve_pulls(sock, self._store, self._timeout)
+        finally:
+            with self._lock:
+                self._pull_sockets.remove(sock)
+
+    def halt(self) -> None:
+        """Stops running ops, and releases all who wait on them. The tensors stay."""
+        with self._lock:
+            if self._halted:
+                return
+            self._halted = True
+        if self._stream:
+            hang_up(self._stream)
+        self._batches.put(None)
+        self._store.seal()
+        self._puller.interrupt()
+        self._groups.interrupt()
+        self._on_halt()
+
+    def free(self) -> None:
+        """Does not wait for a kernel that is running."""
+        self.halt()
+        with self._lock:
+            self._freed = True
+            for sock in self._pull_sockets:
+                hang_up(sock)
+        self._store.clear()
+
+    def _execute(self, sock: socket.socket) -> None:
+        executor = Executor(self._task, sock, self._store, self._puller, self._groups)
+        try:
+            with np.errstate(all="ignore"):
+                while not self._halted:
+                    self._execute_batch(executor, self._batches.get())
+        except InvalidArgumentError as error:
+            refusal = InvalidArgumentError(f"{self._task} ended this context's op stream: {error}")
+            log.warning("%s", refusal)
+            with contextlib.suppress(OSError):
+                send_frame(sock, [None, Failure.of(refusal), None])
+        except OSError as error:
+            log.debug("an op stream ended: %s", error)
+        finally:
+            self.halt()
+            self._puller.close()
+            self._groups.close()
+            if self._freed:
+                self._store.clear()  # of what the last kernel made
+
+    def _execute_batch(self, executor: Executor, batch: _Batch | InvalidArgumentError | None) -> None:
+        if batch is None:
+            return
+        if isinstance(batch, InvalidArgumentError):
+            raise batch
+        instructions, arrays = batch[0], iter(batch[1])
+        if type(instructions) is not list:
+            raise InvalidArgumentError(f"a batch is a list of instructions, not {instructions!r:.80}")
+        for instruction in instructions:
+            if self._halted:
+                return
+            try:
+                executor.execute(instruction, arrays)
+            except (TypeError, ValueError, LookupError) as error:
+                raise InvalidArgumentError(f"cannot follow {instruction!r:.200}: {error}") from None

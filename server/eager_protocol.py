@@ -1,0 +1,174 @@
+"""What travels on a context's data connections. Add instructions freely, but never change one.
+
+A frame is a header (the sizes of its text and its payload), JSON text `[message, [[dtype code, shape], ...]]`,
+and the bytes of those arrays. The handshake ties a connection to one context and one incarnation of a worker.
+
+On an op stream, each of the client's messages is a batch of instructions, which run in order:
+
+    ["op", name, attrs, operands, output ids]    an operand is an id, [number] or [real, imaginary]
+    ["put", id]                                  stores the frame's next array
+    ["drop", id]                                 frees a tensor or a group
+    ["form", id, key, members, ranks]            forms a group, in which this worker holds those ranks
+    ["all_reduce", group id, reduction, input ids, output ids]
+    ["fetch", request, id]
+    ["mirror", request, id, member]              pulls a tensor from another worker, and stores it under the same id
+    ["sync", request]                            answers [id, failure] for the first failure since the last, if any
+    ["stats", request]
+
+A request is answered by `[request, failure, value]`, and a fetch by an array too. An answer to request null
+is the worker's last word: it refused a frame. On a pull connection, each message is an id, and is answered
+like a fetch.
+"""
+
+import json
+import math
+import socket
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from eagermesh.collectives.endpoint import Card
+from eagermesh.collectives.mesh import Member
+from eagermesh.core.dtypes import Array, bytes_of, dtype_code, dtype_from_code, packed
+from eagermesh.core.errors import Error, InvalidArgumentError, ResourceExhaustedError, error_from_name, error_name
+from eagermesh.core.ops import Scalar, Spec
+
+OP_STREAM = "eager.ops"
+PULLS = "eager.pulls"
+
+MAX_TEXT_BYTES = 1 << 26
+MAX_PAYLOAD_BYTES = 1 << 44
+# Up to this size, copying a payload costs less than a system call for each array.
+INLINE_BYTES = 1 << 17
+
+HEADER = struct.Struct("<IQ")
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class Failure(NamedTuple):
+    """An error as a value: what a spoiled tensor holds."""
+
+    kind: str
+    message: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        return cls(error_name(error), str(error))
+
+    def error(self) -> Error:
+        return error_from_name(self.kind, self.message)
+
+
+def encode_scalar(scalar: Scalar) -> list[float]:
+    return [scalar.real, scalar.imag] if isinstance(scalar, complex) else [scalar]
+
+
+def decode_scalar(encoded: object) -> Scalar:
+    match encoded:
+        case [int() | float() as number]:
+            return number
+        case [float() as real, float() as imaginary]:
+            return complex(real, imaginary)
+    raise InvalidArgumentError(f"{encoded!r:.80} is neither a tensor's id nor a scalar")
+
+
+def encode_member(member: Member) -> list[object]:
+    return [member.task, member.card.address, member.card.data_port, member.card.incarnation]
+
+
+def decode_member(encoded: object) -> Member:
+    match encoded:
+        case [str() as task, str() as address, int() as data_port, str() as incarnation]:
+            return Member(task, Card(address, data_port, incarnation))
+    raise InvalidArgumentError(f"{encoded!r:.80} does not describe a task")
+
+
+def send_frame(sock: socket.socket, message: object, arrays: Sequence[Array] = ()) -> None:
+    """The arrays are packed."""
+    text = _encode([message, [(dtype_code(array.dtype), array.shape) for array in arrays]]).encode()
+    size = sum(array.nbytes for array in arrays)
+    pieces = [HEADER.pack(len(text), size) + text, *map(bytes_of, arrays)]
+    for piece in [b"".join(pieces)] if size <= INLINE_BYTES else pieces:
+        sock.sendall(piece)
+
+
+def send_value(sock: socket.socket, request: int, value: Array | Failure) -> int:
+    """Answers a fetch or a pull, and returns the bytes of tensor sent."""
+    if not isinstance(value, Failure):
+        try:
+            array = packed(value)
+        except (MemoryError, InvalidArgumentError) as error:
+            value = Failure.of(error if isinstance(error, Error) else ResourceExhaustedError(str(error)))
+        else:
+            send_frame(sock, [request, None, None], [array])
+            return array.nbytes
+    send_frame(sock, [request, value, None])
+    return 0
+
+
+def read_frame(sock: socket.socket) -> tuple[Any, list[Array | Failure]]:
+    """Each array owns its memory, and is a failure if there was none for it.
+
+    Raises InvalidArgumentError for a malformed frame, after which the connection is of no use.
+    """
+    text_size, payload_size = HEADER.unpack(_read(sock, HEADER.size))
+    if text_size > MAX_TEXT_BYTES or payload_size > MAX_PAYLOAD_BYTES:
+        raise InvalidArgumentError(
+            f"a frame of {text_size} bytes of text and {payload_size} of tensors is past the limits "
+            f"of {MAX_TEXT_BYTES} and {MAX_PAYLOAD_BYTES}"
+        )
+    inline = payload_size <= INLINE_BYTES
+    body = _read(sock, text_size + payload_size if inline else text_size)
+    message, specs = _parse(body[:text_size], payload_size)
+    if not inline:
+        return message, [_read_array(sock, spec) for spec in specs]
+    arrays: list[Array | Failure] = []
+    offset = text_size
+    for spec in specs:
+        arrays.append(np.ndarray(spec.shape, spec.dtype, body, offset).copy())
+        offset += spec.nbytes
+    return message, arrays
+
+
+def _parse(text: bytearray, payload_size: int) -> tuple[Any, list[Spec]]:
+    try:
+        message, described = json.loads(text.decode())
+        specs = [Spec(tuple(shape), dtype_from_code(code)) for code, shape in described]
+        for spec in specs:
+            if len(spec.shape) > 64 or not all(type(n) is int and n >= 0 for n in spec.shape):
+                raise ValueError(f"{spec.shape!r:.80} is not a shape")
+            if math.prod(filter(None, spec.shape)) > MAX_PAYLOAD_BYTES:
+                raise ValueError(f"the shape {spec.shape!r:.80} is past the limit of {MAX_PAYLOAD_BYTES} elements")
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InvalidArgumentError(f"a frame is malformed: {error}") from None
+    if (needed := sum(spec.nbytes for spec in specs)) != payload_size:
+        raise InvalidArgumentError(f"a frame's shapes need {needed} bytes, but its payload has {payload_size}")
+    return message, specs
+
+
+def _read_array(sock: socket.socket, spec: Spec) -> Array | Failure:
+    try:
+        array = np.empty(spec.shape, spec.dtype)
+    except MemoryError:
+        for start in range(0, spec.nbytes, INLINE_BYTES):
+            _read(sock, min(INLINE_BYTES, spec.nbytes - start))
+        return Failure.of(ResourceExhaustedError(f"there is no memory to receive a tensor of {spec}"))
+    _fill(sock, bytes_of(array))
+    return array
+
+
+def _read(sock: socket.socket, size: int) -> bytearray:
+    buffer = bytearray(size)
+    _fill(sock, memoryview(buffer))
+    return buffer
+
+
+def _fill(sock: socket.socket, buffer: memoryview) -> None:
+    # MSG_WAITALL makes it one call: beside a busy thread, each return to Python waits milliseconds for the GIL.
+    while buffer:
+        count = sock.recv_into(buffer, 0, socket.MSG_WAITALL)
+        if not count:
+            raise ConnectionResetError("the connection closed")
+        buffer = buffer[count:]

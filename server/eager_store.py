@@ -1,0 +1,65 @@
+"""The tensors that one context holds on one worker."""
+
+import logging
+import threading
+
+from eagermesh.core.deadline import Deadline
+from eagermesh.core.dtypes import Array
+from eagermesh.core.errors import DeadlineError, StaleHandleError
+from eagermesh.server.eager_protocol import Failure
+
+log = logging.getLogger("eagermesh")
+
+
+class Store:
+    """Values by id. Only the executor writes; other workers' pulls wait for it."""
+
+    def __init__(self, task: str) -> None:
+        self._task = task
+        self._values: dict[int, Array | Failure] = {}
+        self._arrival = threading.Condition()
+        self._waiters = 0
+        self._sealed = False
+
+    def put(self, tensor_id: int, value: Array | Failure) -> None:
+        self._values[tensor_id] = value
+        if self._waiters:  # a waiter counts itself before it looks, so it cannot be missed
+            with self._arrival:
+                self._arrival.notify_all()
+
+    def get(self, tensor_id: int) -> Array | Failure:
+        try:
+            return self._values[tensor_id]
+        except KeyError:
+            return Failure.of(StaleHandleError(f"{self._task} holds no tensor {tensor_id} for this context"))
+
+    def wait_for(self, tensor_id: int, deadline: Deadline) -> Array | Failure:
+        with self._arrival:
+            self._waiters += 1
+            try:
+                while tensor_id not in self._values and not self._sealed:
+                    waiting = f"another task has waited {deadline.elapsed:.0f} s for a tensor from {self._task}"
+                    if deadline.expired:
+                        return Failure.of(DeadlineError(f"{waiting}; to wait longer, raise EAGERMESH_TIMEOUT"))
+                    if deadline.report_due():
+                        log.warning("%s", waiting)
+                    self._arrival.wait(deadline.remaining(1))
+            finally:
+                self._waiters -= 1
+        return self.get(tensor_id)
+
+    def drop(self, tensor_id: int) -> bool:
+        return self._values.pop(tensor_id, None) is not None
+
+    def seal(self) -> None:
+        """Nothing more will arrive, so nobody need wait."""
+        with self._arrival:
+            self._sealed = True
+            self._arrival.notify_all()
+
+    def clear(self) -> None:
+        self._values.clear()
+
+    def usage(self) -> dict[str, int]:
+        values = list(self._values.values())
+        return {"tensors": len(values), "bytes": sum(v.nbytes for v in values if not isinstance(v, Failure))}

@@ -1,0 +1,107 @@
+"""Moves tensors from worker to worker. The one that needs a tensor pulls it."""
+
+import contextlib
+import socket
+import threading
+
+from eagermesh.collectives.dialler import Dialler
+from eagermesh.collectives.liveness import Liveness
+from eagermesh.collectives.mesh import Member
+from eagermesh.core.deadline import Deadline
+from eagermesh.core.dtypes import Array
+from eagermesh.core.errors import DeadlineError, Error, InvalidArgumentError, PeerLostError
+from eagermesh.server.eager_protocol import PULLS, Failure, read_frame, send_frame, send_value
+from eagermesh.server.eager_store import Store
+
+LONGEST_SOCKET_TIMEOUT_SECS = 1e8
+
+
+def hang_up(sock: socket.socket) -> None:
+    """Wakes every thread that is blocked on the socket. Its owner still closes it."""
+    with contextlib.suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
+
+
+def serve_pulls(sock: socket.socket, store: Store, timeout: float) -> None:
+    """Answers another worker until it hangs up."""
+    while True:
+        tensor_id, _ = read_frame(sock)
+        if type(tensor_id) is not int:
+            raise InvalidArgumentError(f"a pull names a tensor by its id, not by {tensor_id!r:.80}")
+        send_value(sock, tensor_id, store.wait_for(tensor_id, Deadline(timeout)))
+
+
+class _Source:
+    """A connection to one peer, which is cut if the peer falls silent."""
+
+    def __init__(self, sock: socket.socket, peer: Member, liveness: Liveness) -> None:
+        self.sock = sock
+        self.silence: str | None = None
+        self._stop_watching = liveness.watch(peer.card, self._on_silence)
+
+    def close(self) -> None:
+        self._stop_watching()
+        self.sock.close()
+
+    def _on_silence(self, reason: str) -> None:
+        self.silence = reason
+        hang_up(self.sock)
+
+
+class Puller:
+    """One context's connections to other workers. Any thread may call `interrupt`; the executor calls the rest."""
+
+    def __init__(self, task: str, context_id: str, dialler: Dialler, liveness: Liveness, timeout: float) -> None:
+        self.bytes_pulled = 0
+        self._task = task
+        self._context_id = context_id
+        self._dialler = dialler
+        self._liveness = liveness
+        self._timeout = timeout
+        self._sources: dict[Member, _Source] = {}
+        self._lock = threading.Lock()
+        self._interrupted = False
+
+    def pull(self, peer: Member, tensor_id: int) -> Array | Failure:
+        """Returns what the peer holds, which may be a failure. Raises if the transfer itself fails."""
+        try:
+            sock = self._source(peer).sock
+            send_frame(sock, tensor_id)
+            (_, failure, _), arrays = read_frame(sock)
+        except OSError as error:
+            with self._lock:
+                source = self._sources.pop(peer, None)
+            if source:
+                source.close()
+            problem = f"{self._task} cannot get a tensor from {peer.task}"
+            if isinstance(error, TimeoutError) and source:
+                raise DeadlineError(f"{problem} in {self._timeout:g} s; raise EAGERMESH_TIMEOUT") from None
+            kind = type(error) if isinstance(error, Error) else PeerLostError
+            raise kind(f"{problem}: {(source and source.silence) or error}") from None
+        if failure:
+            return Failure(*failure)
+        if isinstance(arrays[0], Failure):
+            raise arrays[0].error()
+        self.bytes_pulled += arrays[0].nbytes
+        return arrays[0]
+
+    def interrupt(self) -> None:
+        with self._lock:
+            self._interrupted = True
+            for source in self._sources.values():
+                hang_up(source.sock)
+
+    def close(self) -> None:
+        with self._lock:
+            while self._sources:
+                self._sources.popitem()[1].close()
+
+    def _source(self, peer: Member) -> _Source:
+        if peer not in self._sources:
+            sock = self._dialler.dial(peer.card, PULLS, Deadline(self._timeout), context=self._context_id)
+            sock.settimeout(min(self._timeout, LONGEST_SOCKET_TIMEOUT_SECS))
+            with self._lock:
+                self._sources[peer] = _Source(sock, peer, self._liveness)
+                if self._interrupted:
+                    hang_up(sock)
+        return self._sources[peer]
