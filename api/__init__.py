@@ -3,8 +3,20 @@
 import importlib
 
 _HOMES = {
+    "client.array_functions": (
+        "abs add argmax asarray astype concat divide equal exp greater greater_equal less"
+        " less_equal log matmul max maximum mean min minimum multiply negative not_equal "
+        "permute_dims positive pow reshape sqrt subtract sum tanh where"
+    ),
     "client.connecting": "connect init",
     "client.context": "Context",
+    "client.dtype_names": (
+        "bfloat16 bool complex64 complex128 float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64"
+    ),
+    "client.named_ops": "ops",
+    "client.parallel_device": "ParallelDevice",
+    "client.scopes": "device",
+    "client.tensor": "Tensor",
     "collectives.group": "Group",
     "core.cluster": "ClusterSpec ServerDef",
     "core.errors": (

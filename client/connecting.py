@@ -1,8 +1,24 @@
 """The two ways in: as a client of a cluster, and as one of its tasks."""
 
-from eagermesh.client.context import Context
+from eagermesh.client.context import ClusterLike, Context
 from eagermesh.collectives.group import Group
 from eagermesh.core.cluster import ServerDef
+
+
+def connect(
+    cluster: ClusterLike,
+    *,
+    token: str | None = None,
+    keep_alive_secs: float | None = None,
+    startup_timeout: float | None = None,
+) -> Context:
+    """Opens a context on every worker of a cluster, waiting for those that are not up yet, and makes it the default.
+
+    `token` defaults to the cluster's own, and then to EAGERMESH_TOKEN.
+    """
+    context = Context()
+    context.set_server_def(cluster, keep_alive_secs, token=token, startup_timeout=startup_timeout)
+    return context
 
 
 def init(server_def: ServerDef | None = None, *, startup_timeout: float | None = None) -> Group:

@@ -1,15 +1,204 @@
-"""A client's view of a cluster."""
+"""A client's view of a cluster: its devices, its tensors there, and its group."""
 
-from eagermesh.client.joining import join
+import contextlib
+import os
+import secrets
+import socket
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, Protocol, Self, TypeAlias
+
+from eagermesh.client import scopes
+from eagermesh.client.device_set import DeviceSet
+from eagermesh.client.devices import Device
+from eagermesh.client.joining import Membership, join
+from eagermesh.client.lease import KEEP_ALIVE_SECS, Lease, Terms
+from eagermesh.client.remote_device import RemoteDevice
 from eagermesh.collectives.group import Group
-from eagermesh.core.cluster import ServerDef
+from eagermesh.core import forking, settings
+from eagermesh.core.addresses import split_address
+from eagermesh.core.cluster import ClusterSpec, Jobs, ServerDef, group_tasks, read_cluster_file
+from eagermesh.core.deadline import Deadline, checked_seconds
+from eagermesh.core.errors import AbortedError, ConfigError, PeerLostError
+from eagermesh.server.eager_protocol import Failure
+
+
+class RunningCluster(Protocol):
+    @property
+    def spec(self) -> ClusterSpec: ...
+
+    @property
+    def token(self) -> str | None: ...
+
+
+ClusterLike: TypeAlias = ServerDef | ClusterSpec | Jobs | str | os.PathLike[str] | RunningCluster
 
 
 class Context:
+    """Owns tensors. No other context sees them, and closing it frees them everywhere."""
+
+    def __init__(self) -> None:
+        self._devices = forking.disable_in_child(DeviceSet(secrets.token_hex(8)))
+        self._membership: Membership | None = None
+        self._losses_reported: set[RemoteDevice] = set()
+
+    @property
+    def id(self) -> str:
+        return self._devices.context_id
+
+    @property
+    def devices(self) -> list[Device]:
+        """This process's device, then each worker's."""
+        return self._devices.all()
+
+    @property
+    def workers(self) -> list[str]:
+        """The full names of the other tasks."""
+        return list(self._devices.workers)
+
+    def set_server_def(
+        self,
+        server_def: ClusterLike,
+        keep_alive_secs: float | None = None,
+        *,
+        token: str | None = None,
+        startup_timeout: float | None = None,
+    ) -> None:
+        """Connects to a cluster's workers, in place of any earlier ones, and makes this context the default.
+
+        If a worker cannot be reached, nothing changes.
+        """
+        self._check_open()
+        cluster, own_token = _cluster_and_token(server_def)
+        token = (own_token or settings.token()) if token is None else settings.checked_token(token, "the token")
+        terms = Terms(token, _seconds(keep_alive_secs, "keep_alive_secs", KEEP_ALIVE_SECS))
+        deadline = Deadline(_seconds(startup_timeout, "startup_timeout", settings.STARTUP_TIMEOUT_SECS))
+        own_task = server_def.task if isinstance(server_def, ServerDef) else None
+        workers = [
+            RemoteDevice(self._devices, task, partial(Lease, task, address, terms, deadline))
+            for task, address in cluster.tasks.items()
+            if task != own_task
+        ]
+        with contextlib.ExitStack() as on_failure:
+            for worker in workers:
+                on_failure.callback(worker.close, Failure.of(AbortedError("connecting failed")))
+                worker.open()
+            on_failure.pop_all()
+        self._devices.replace(own_task, workers)
+        scopes.make_default(self._devices)
+
     def enable_collective_ops(
         self, server_def: ServerDef | None = None, *, startup_timeout: float | None = None
     ) -> Group:
-        """Starts this task's server and forms the group of all tasks. Closing either closes both."""
-        self._membership = join(server_def, startup_timeout)
-        self._membership.group._on_close(self._membership.close)
-        return self._membership.group
+        """Starts this task's server, forms the group of its job, and makes this context the default.
+
+        Closing the group closes the context, and the other way round.
+        """
+        self._check_open()
+        if self._membership:
+            raise ConfigError("this context already has a group; for another, make a new Context or call init()")
+        membership = self._membership = join(server_def, startup_timeout)
+        membership.group._on_close(self.close)
+        if membership.server_def and not self._devices.workers:
+            self._devices.replace(membership.server_def.task, self._peers(membership.server_def, membership.token))
+        scopes.make_default(self._devices)
+        return membership.group
+
+    def sync(self) -> None:
+        """Waits for all ops so far. Raises, once, if a worker was lost or an op failed since the last call."""
+        self._devices.check()
+        losses, failures = [], []
+        for worker, answer in self._ask("sync", list(self._devices.workers.values())):
+            if isinstance(answer, list):
+                failures.append(answer)
+            elif answer and worker not in self._losses_reported:
+                losses.append((worker, answer))
+        self._losses_reported.update(worker for worker, _ in losses)
+        if found := [loss for _, loss in losses] + [Failure(*failure) for _, failure in sorted(failures)]:
+            error = found[0].error()
+            for other in found[1:]:
+                error.add_note(f"also: {other.message}")
+            raise error
+
+    def stats(self) -> dict[str, dict[str, Any]]:
+        """What each worker holds for this context, once all ops so far are done. Lost workers are left out."""
+        self._devices.check()
+        workers = []
+        for worker in self._devices.workers.values():
+            with contextlib.suppress(PeerLostError):
+                worker.open()
+                workers.append(worker)
+        list(self._ask("stats", workers))  # ends the pulls in progress, which delay the freeing of their sources
+        return {worker.task: answer for worker, answer in self._ask("stats", workers) if isinstance(answer, dict)}
+
+    def close(self) -> None:
+        """Frees its tensors without waiting for queued ops. In a forked child it does nothing."""
+        if self._devices.ended:
+            return
+        scopes.forget(self._devices)
+        try:
+            self._devices.close()
+        finally:
+            if self._membership:
+                self._membership.close()
+
+    def __enter__(self) -> Self:
+        self._check_open()
+        scopes.make_default(self._devices)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Context {self.id}, {'closed' if self._devices.ended else f'{len(self.workers)} workers'}>"
+
+    def _check_open(self) -> None:
+        if self._devices.ended:
+            raise AbortedError(f"make a new Context: {self._devices.ended()}")
+
+    def _ask(self, question: str, workers: list[RemoteDevice]) -> Iterator[tuple[RemoteDevice, Any]]:
+        """Each connected worker's answer, or the failure that ended its stream."""
+        streams = [(worker, worker.lease.stream) for worker in workers if worker.lease]
+        for worker, stream, reply in [(worker, stream, stream.request(question)) for worker, stream in streams]:
+            yield worker, stream.outcome(reply, f"{question}()")
+        self._devices.check()
+
+    def _peers(self, server_def: ServerDef, token: str | None) -> list[RemoteDevice]:
+        terms, members = Terms(token), group_tasks(server_def)
+
+        def take_lease(task: str, address: str) -> Lease:
+            if task not in members:
+                return Lease(task, address, terms, Deadline(settings.STARTUP_TIMEOUT_SECS))
+            # A member has been up, so one that refuses a connection is not late: it has gone.
+            deadline = Deadline(min(settings.heartbeat_timeout(), settings.STARTUP_TIMEOUT_SECS))
+            try:
+                socket.create_connection(split_address(address), deadline.seconds).close()
+                return Lease(task, address, terms, deadline)
+            except OSError as error:
+                raise PeerLostError(f"lost {task} at {address}: {error}") from None
+
+        return [
+            RemoteDevice(self._devices, task, partial(take_lease, task, address))
+            for task, address in server_def.cluster.tasks.items()
+            if task != server_def.task
+        ]
+
+
+def _seconds(value: float | None, name: str, default: float) -> float:
+    return default if value is None else checked_seconds(value, name)
+
+
+def _cluster_and_token(description: ClusterLike) -> tuple[ClusterSpec, str | None]:
+    if isinstance(description, ServerDef):
+        return description.cluster, None
+    if isinstance(description, str | os.PathLike):
+        return read_cluster_file(description)
+    if isinstance(description, ClusterSpec | Mapping):
+        return ClusterSpec(description), None
+    if hasattr(description, "spec") and hasattr(description, "token"):
+        return ClusterSpec(description.spec), description.token
+    raise ConfigError(
+        f"a value of type {type(description).__name__} does not describe a cluster; pass a ClusterSpec, "
+        "a dict of jobs, a cluster file's path, or an object with `spec` and `token`, such as a LocalCluster"
+    )

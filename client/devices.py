@@ -1,0 +1,110 @@
+"""Handles, and the devices that they live on."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from eagermesh.core.devices import DeviceName
+from eagermesh.core.dtypes import Array
+from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.core.ops import Op, Scalar, Spec, kernel_error, run
+
+if TYPE_CHECKING:
+    from eagermesh.client.device_set import DeviceSet
+
+# Ids rise in the order of issue, across all contexts.
+next_id = itertools.count(1).__next__
+
+
+class Handle:
+    """One immutable value. Workers know it, and its mirrors, by its id, and free them when it is collected."""
+
+    __slots__ = ("__weakref__", "array", "components", "device", "id", "mirrors", "spec")
+
+    components: tuple["Handle", ...]  # only on a parallel device
+
+    def __init__(self, device: "Device", spec: Spec, array: Array | None = None) -> None:
+        self.id = next_id()
+        self.device = device
+        self.spec = spec
+        self.array = array  # set if it lives, or is mirrored, in this process
+        self.mirrors: tuple[Device, ...] = ()
+
+
+Operand: TypeAlias = Handle | Scalar
+
+
+class Device(ABC):
+    """Where ops run. It prints as its full name, and is equal to that text."""
+
+    # An op with an input on such a device runs there, whatever the sizes of its other inputs.
+    _attracts_ops = False
+
+    def __init__(self, owner: "DeviceSet", name: DeviceName) -> None:
+        self._owner = owner
+        self._name = name
+
+    @abstractmethod
+    def _execute(self, op: Op, attrs: str, operands: Sequence[Operand], specs: Sequence[Spec]) -> list[Handle]:
+        """Runs or queues an op whose outputs have these specs, and brings over the inputs that live elsewhere."""
+
+    @abstractmethod
+    def _put(self, array: Array, *, borrowed: bool) -> Handle:
+        """Stores a packed array. A borrowed one is the caller's again on return; any other is taken over."""
+
+    @abstractmethod
+    def _read(self, handle: Handle) -> Array:
+        """A new array with the values of a handle that lives here."""
+
+    @property
+    def _usable(self) -> bool:
+        return self._owner.ended is None
+
+    def __str__(self) -> str:
+        return str(self._name)
+
+    def __repr__(self) -> str:
+        return repr(str(self))
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, str) and str(self) == other)
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+
+class LocalDevice(Device):
+    """This process. Its ops run at the call."""
+
+    def _execute(self, op: Op, attrs: str, operands: Sequence[Operand], specs: Sequence[Spec]) -> list[Handle]:
+        values: list[Any] = [self._mirror(x) if isinstance(x, Handle) else x for x in operands]
+        try:
+            with np.errstate(all="ignore"):
+                results = run(op, np, values, attrs)
+        except Exception as error:
+            raise kernel_error(op.name, str(self), error) from error
+        return [Handle(self, spec, result) for spec, result in zip(specs, results, strict=True)]
+
+    def _put(self, array: Array, *, borrowed: bool) -> Handle:
+        return Handle(self, Spec(array.shape, array.dtype), array.copy() if borrowed else array)
+
+    def _read(self, handle: Handle) -> Array:
+        return self._mirror(handle).copy()
+
+    def _mirror(self, handle: Handle) -> Array:
+        if handle.array is None:
+            array = handle.device._read(handle)
+            with self._owner.lock:
+                if handle.array is None:
+                    handle.array = array
+                    handle.mirrors += (self,)
+        return handle.array
+
+
+def cannot_leave(handle: Handle) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"a tensor on {handle.device} has a value on each component, so it cannot go elsewhere; unpack() it first"
+    )

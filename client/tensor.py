@@ -1,0 +1,207 @@
+"""The array that users hold: a rebindable name for an immutable value on some device."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from eagermesh.client import scopes
+from eagermesh.client.devices import Device, Handle
+from eagermesh.client.dispatch import dispatch
+from eagermesh.core.dtypes import Array, DType, packed
+from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.core.ops import SCALAR_TYPES, Shape
+from eagermesh.core.ops_attrs import encode_attrs
+from eagermesh.core.ops_table import OPS
+from eagermesh.core.tensor_like import TensorLike
+
+Value: TypeAlias = "Tensor | npt.ArrayLike"
+
+_OPERAND_TYPES = (np.ndarray, np.generic, list, tuple, *SCALAR_TYPES)
+
+
+def apply_op(name: str, /, *values: Any, **attrs: Any) -> list["Tensor"]:
+    operands = [value._handle if isinstance(value, Tensor) else value for value in values]
+    return list(map(Tensor, dispatch(OPS[name], operands, encode_attrs(attrs))))
+
+
+def _operator(name: str, *, reflected: bool = False) -> Callable[["Tensor", Value], "Tensor"]:
+    op = OPS[name]
+
+    def method(self: "Tensor", other: Any) -> "Tensor":
+        if isinstance(other, Tensor):
+            other = other._handle
+        elif not isinstance(other, _OPERAND_TYPES):
+            return NotImplemented  # type: ignore[no-any-return]
+        return Tensor(dispatch(op, (other, self._handle) if reflected else (self._handle, other))[0])
+
+    return method
+
+
+def _in_place(name: str) -> Callable[["Tensor", Value], "Tensor"]:
+    def method(self: "Tensor", other: Value) -> "Tensor":
+        (result,) = apply_op(name, self, other)
+        if result.shape != self.shape or not np.can_cast(result.dtype, self.dtype, "same_kind"):
+            raise InvalidArgumentError(
+                f"{name} in place cannot store {result._handle.spec} in {self._handle.spec}; assign the result instead"
+            )
+        if result.dtype != self.dtype:
+            (result,) = apply_op("astype", result, dtype=self.dtype)
+        self._handle = result._handle
+        return self
+
+    return method
+
+
+def _operators(name: str) -> tuple[Callable[["Tensor", Value], "Tensor"], ...]:
+    return _operator(name), _operator(name, reflected=True), _in_place(name)
+
+
+class Tensor(TensorLike):
+    """Make one with `asarray`. Only `numpy()` and conversions to Python values wait for a worker."""
+
+    __slots__ = ("__weakref__", "_handle")
+    __array_priority__ = 100  # so that `array + tensor` is a tensor too
+
+    def __init__(self, handle: Handle) -> None:
+        if type(handle) is not Handle:
+            raise TypeError("make a tensor with eagermesh.asarray()")
+        self._handle = handle
+
+    @property
+    def shape(self) -> Shape:
+        return self._handle.spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._handle.spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def device(self) -> Device:
+        return self._handle.device
+
+    @property
+    def mirrors(self) -> tuple[Device, ...]:
+        """The devices, other than its own, that hold a copy."""
+        return tuple(device for device in self._handle.mirrors if device._usable)
+
+    @property
+    def T(self) -> "Tensor":
+        return apply_op("permute_dims", self, axes=tuple(reversed(range(self.ndim))))[0]
+
+    @property
+    def mT(self) -> "Tensor":
+        if self.ndim < 2:
+            raise InvalidArgumentError(f"mT needs at least two dimensions, and the shape is {self.shape}")
+        return apply_op("permute_dims", self, axes=(*range(self.ndim - 2), -1, -2))[0]
+
+    def numpy(self) -> Array:
+        """The values, in a new array. Waits for the ops that they depend on, and raises if one failed."""
+        handle = self._handle
+        handle.device._owner.check()
+        return handle.device._read(handle)
+
+    def to_device(self, device: scopes.DeviceLike, /, *, stream: None = None) -> "Tensor":
+        if stream is not None:
+            raise InvalidArgumentError("devices have no streams; leave `stream` out")
+        handle = self._handle
+        target = scopes.find_device(device, handle.device._owner)
+        return Tensor(handle if target is handle.device else dispatch(OPS["identity"], [handle], device=target)[0])
+
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __pow__, __rpow__, __ipow__ = _operators("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
+    __lt__ = _operator("less")
+    __le__ = _operator("less_equal")
+    __gt__ = _operator("greater")
+    __ge__ = _operator("greater_equal")
+    __eq__ = _operator("equal")  # type: ignore[assignment]
+    __ne__ = _operator("not_equal")  # type: ignore[assignment]
+
+    def __neg__(self) -> "Tensor":
+        return apply_op("negative", self)[0]
+
+    def __pos__(self) -> "Tensor":
+        return apply_op("positive", self)[0]
+
+    def __abs__(self) -> "Tensor":
+        return apply_op("abs", self)[0]
+
+    def __getitem__(self, key: Any) -> "Tensor":
+        return apply_op("getitem", self, key=key if isinstance(key, tuple) else (key,))[0]
+
+    def __setitem__(self, key: Any, value: Value) -> None:
+        self._handle = apply_op("setitem", self, value, key=key if isinstance(key, tuple) else (key,))[0]._handle
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a tensor with no dimensions has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise InvalidArgumentError("a tensor's values can be had only as a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __bool__(self) -> bool:
+        return bool(self._item())
+
+    def __int__(self) -> int:
+        return int(self._item())
+
+    def __float__(self) -> float:
+        return float(self._item())
+
+    def __complex__(self) -> complex:
+        return complex(self._item())
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise TypeError(f"only an integer tensor with no dimensions is an index, and this is {self._handle.spec}")
+        return operator.index(self._item())
+
+    def __copy__(self) -> "Tensor":
+        return Tensor(self._handle)
+
+    def __deepcopy__(self, memo: object) -> "Tensor":
+        return Tensor(self._handle)
+
+    def __reduce__(self) -> str:
+        raise TypeError("a tensor cannot be pickled; pass its numpy() instead")
+
+    def __repr__(self) -> str:
+        return f"Tensor(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"
+
+    def _item(self) -> Any:
+        if self.size != 1:
+            raise InvalidArgumentError(f"a tensor of shape {self.shape} is not one number; reduce or index it first")
+        return self.numpy().item()
+
+    def _borrow(self) -> Array:
+        handle = self._handle
+        handle.device._owner.check()
+        return handle.device._read(handle) if handle.array is None else handle.array
+
+    def _beside(self, array: Array) -> Self:
+        self.device._owner.check()
+        return type(self)(self.device._put(packed(array), borrowed=False))
+
+    def _rebind(self, array: Array) -> None:
+        self._handle = self._beside(array)._handle
