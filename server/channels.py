@@ -6,9 +6,10 @@ import logging
 import math
 import os
 import socket
+import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, Self
 
 import grpc
@@ -134,11 +135,18 @@ async def async_channel(
 
 
 async def _resolve_aside(host: str) -> list[str]:
-    lookups = ThreadPoolExecutor(1, "eagermesh-lookup")  # the loop's own would keep its thread
-    try:
-        return await asyncio.wrap_future(lookups.submit(resolve, host))
-    finally:
-        lookups.shutdown(wait=False)
+    """On a daemon thread, since an executor would hold up exit for a slow lookup, and refuse one during exit."""
+    found: Future[list[str]] = Future()
+
+    def look_up() -> None:
+        if found.set_running_or_notify_cancel():
+            try:
+                found.set_result(resolve(host))
+            except OSError as error:
+                found.set_exception(error)
+
+    threading.Thread(target=look_up, name="eagermesh-lookup", daemon=True).start()
+    return await asyncio.wrap_future(found)
 
 
 def _open_once(address: str, token: str | None, options: list[tuple[str, int]], timeout: float) -> grpc.Channel:

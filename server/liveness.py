@@ -9,6 +9,7 @@ from typing import Any
 import grpc
 
 from eagermesh.collectives.endpoint import Card
+from eagermesh.core.deadline import Deadline
 from eagermesh.core.errors import Error
 from eagermesh.protos import liveness_pb2 as pb
 from eagermesh.protos import liveness_pb2_grpc
@@ -77,14 +78,24 @@ class Watcher:
             on_silence(reason)
 
     async def _until_silent(self, peer: Card) -> str:
-        try:
-            # No deadline: a peer that holds the GIL is late to reply, and keepalive already covers a frozen one.
-            async with channels.async_channel(peer.address, self._token, self._heartbeat_timeout, None) as opened:
-                channel, metadata = opened
-                stub: Any = liveness_pb2_grpc.LivenessStub(channel)
-                await stub.Watch(pb.WatchRequest(incarnation=peer.incarnation), metadata=metadata).read()
-        except Error as error:
-            return str(error)
-        except (grpc.RpcError, OSError) as error:
-            return channels.reason_for(error)
-        return "its server has stopped"
+        patience, pauses = Deadline(self._heartbeat_timeout), channels.pauses()
+        while True:
+            try:
+                await self._hold_stream(peer)
+            except Error as error:
+                return str(error)
+            except grpc.RpcError as error:
+                return channels.reason_for(error)
+            except OSError as error:  # one failed lookup says nothing about the peer
+                if patience.expired:
+                    return channels.reason_for(error)
+                await asyncio.sleep(next(pauses))
+            else:
+                return "its server has stopped"
+
+    async def _hold_stream(self, peer: Card) -> None:
+        # No deadline: a peer that holds the GIL is late to reply, and keepalive already covers a frozen one.
+        opening = channels.async_channel(peer.address, self._token, self._heartbeat_timeout, timeout=None)
+        async with opening as (channel, metadata):
+            stub: Any = liveness_pb2_grpc.LivenessStub(channel)
+            await stub.Watch(pb.WatchRequest(incarnation=peer.incarnation), metadata=metadata).read()

@@ -5,10 +5,11 @@ import json
 import os
 import queue
 import signal
+import socket
 import time
 
 from eagermesh.collectives.endpoint import Card
-from eagermesh.server import event_loop
+from eagermesh.server import channels, event_loop
 from eagermesh.server.liveness import Watcher
 from tests.processes import start_tasks, wait_until
 from tests.server.test_server import server_at
@@ -104,3 +105,19 @@ def test_another_incarnation_does_not_stand_in_for_the_peer():
     with watching() as watcher, server_at() as server:
         watcher.watch(dataclasses.replace(server._card, incarnation="0" * 32), reasons.put)
         assert reasons.get(timeout=10) == "it has restarted"
+
+
+def test_one_failed_lookup_does_not_lose_a_peer(monkeypatch):
+    failures, reasons = [socket.gaierror(socket.EAI_AGAIN, "try again")], queue.Queue()
+
+    def resolve(host):
+        if failures:
+            raise failures.pop()
+        return ["127.0.0.1"]
+
+    with watching(heartbeat_timeout=30) as watcher, server_at() as server:
+        monkeypatch.setattr(channels, "resolve", resolve)
+        card = dataclasses.replace(server._card, address=server.address.replace("127.0.0.1", "peer.test"))
+        watcher.watch(card, reasons.put)
+        wait_until(lambda: open_calls(server) or not reasons.empty())
+        assert reasons.empty() and not failures
