@@ -1,5 +1,6 @@
 """Opens data connections by the best route that works."""
 
+import copy
 import socket
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,13 @@ class Dialler:
     def __init__(self, token: str | None, transport: str = "auto") -> None:
         self._token = token
         self.transport = transport
+        self._tries_same_host = transport in ("auto", "shm") and HAS_LOCAL_SOCKETS
+
+    def over_the_network(self) -> "Dialler":
+        """The same, for peers on this host with which no memory can be shared."""
+        dialler = copy.copy(self)
+        dialler._tries_same_host = False
+        return dialler
 
     def dial(self, peer: Card, service: str, deadline: Deadline, **details: Any) -> socket.socket:
         """A blocking socket to the peer's handler for `service`, which gets the details in its note.
@@ -39,10 +47,9 @@ class Dialler:
 
     def _routes(self) -> dict[str, Callable[[Card, Deadline], socket.socket]]:
         routes: dict[str, Callable[[Card, Deadline], socket.socket]] = {}
-        if self.transport in ("auto", "shm") and HAS_LOCAL_SOCKETS:
+        if self._tries_same_host:
             routes["same host"] = _connect_locally
-        if self.transport in ("auto", "tcp"):
-            routes["tcp"] = _connect_by_tcp
+        routes["tcp"] = _connect_by_tcp
         return routes
 
     def _open(self, sock: socket.socket, peer: Card, note: dict[str, Any], deadline: Deadline) -> socket.socket:

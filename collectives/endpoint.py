@@ -7,12 +7,13 @@ import selectors
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from eagermesh.collectives import handshake
-from eagermesh.collectives.wire import read_note
+from eagermesh.collectives.wire import Alarm, read_note
 from eagermesh.core import forking
 from eagermesh.core.errors import AbortedError, ConfigError
 
@@ -65,9 +66,9 @@ class Endpoint:
             local.bind(local_address(self.incarnation))
             local.listen(socket.SOMAXCONN)
             self._listeners.append(local)
-        self._stop_reader, self._stop_writer = socket.socketpair()
-        for sock in (*self._listeners, self._stop_reader, self._stop_writer):
-            forking.close_in_child(sock)
+        self._alarm = Alarm()
+        for listener in self._listeners:
+            forking.close_in_child(listener).setblocking(False)
         forking.disable_in_child(self)
         self._acceptor = threading.Thread(target=self._accept_forever, name="eagermesh-accept", daemon=True)
         self._acceptor.start()
@@ -91,10 +92,11 @@ class Endpoint:
         with self._lock:
             self._closed = True
             serving = dict(self._serving)
-        self._stop_writer.send(b"!")
+        self._alarm.ring()
         self._acceptor.join()
-        for sock in (*self._listeners, self._stop_reader, self._stop_writer):
-            sock.close()
+        self._alarm.close()
+        for listener in self._listeners:
+            listener.close()
         for sock in serving:
             with contextlib.suppress(OSError):
                 sock.shutdown(socket.SHUT_RDWR)
@@ -106,12 +108,12 @@ class Endpoint:
 
     def _accept_forever(self) -> None:
         with selectors.PollSelector() as selector:
-            for sock in (*self._listeners, self._stop_reader):
-                sock.setblocking(False)
-                selector.register(sock, selectors.EVENT_READ, sock)
+            selector.register(self._alarm, selectors.EVENT_READ)
+            for listener in self._listeners:
+                selector.register(listener, selectors.EVENT_READ, listener)
             while not self._closed:
                 for key, _ in selector.select():
-                    if key.data is not self._stop_reader:
+                    if key.data:
                         self._accept(key.data)
 
     def _accept(self, listener: socket.socket) -> None:
@@ -121,7 +123,7 @@ class Endpoint:
             pass
         except OSError as error:
             log.warning("cannot accept a data connection: %s", error)
-            threading.Event().wait(1)  # out of descriptors, most likely, and trying at once would spin
+            time.sleep(1)  # out of descriptors, most likely, and trying at once would spin
 
     def _handle(self, sock: socket.socket) -> None:
         try:

@@ -1,12 +1,16 @@
-"""Small blocking reads and writes on a socket, for set-up and notices."""
+"""Small things done with sockets, for set-up and notices."""
 
+import contextlib
 import json
 import socket
 import struct
 from typing import Any
 
+from eagermesh.core import forking
+
 MAX_NOTE_BYTES = 1 << 16
 _LENGTH = struct.Struct("<I")
+_CREDENTIALS = struct.Struct("iII")
 
 
 def read_into(sock: socket.socket, buffer: memoryview) -> None:
@@ -43,3 +47,44 @@ def read_note(sock: socket.socket) -> dict[str, Any]:
     if not isinstance(note, dict):
         raise ConnectionAbortedError("the other end sent a note that is not a JSON object")
     return note
+
+
+class TunnelSocket(socket.socket):
+    """The near end of a connection that something in this process carries onward."""
+
+
+def is_local(sock: socket.socket) -> bool:
+    """Whether the other end is a process on this host, which can be sent descriptors."""
+    return sock.family == socket.AF_UNIX and not isinstance(sock, TunnelSocket)
+
+
+def local_pid(sock: socket.socket) -> int | None:
+    """The process at the other end, if it is on this host and visible from this one."""
+    if not is_local(sock):
+        return None
+    pid: int = _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))[0]
+    return pid or None
+
+
+class Alarm:
+    """A descriptor that any thread can make readable, to wake one that polls."""
+
+    def __init__(self) -> None:
+        self._reader, self._writer = map(forking.close_in_child, socket.socketpair())
+        self._reader.setblocking(False)
+        self._writer.setblocking(False)
+
+    def fileno(self) -> int:
+        return self._reader.fileno()
+
+    def ring(self) -> None:
+        with contextlib.suppress(OSError):  # already ringing, or closed
+            self._writer.send(b"!")
+
+    def reset(self) -> None:
+        with contextlib.suppress(OSError):
+            self._reader.recv(4096)
+
+    def close(self) -> None:
+        self._reader.close()
+        self._writer.close()

@@ -1,0 +1,72 @@
+"""The arithmetic of reductions in NumPy, for where there is no native module. native/reduce.c gives the same bits."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from eagermesh.core.dtypes import Array, DType, bfloat16
+
+# In the order of the native module's codes.
+REDUCTIONS = ("sum", "mean", "prod", "min", "max")
+
+
+def partial_dtype(dtype: DType) -> DType:
+    """The type of a reduction's inner values."""
+    return np.dtype(np.float32) if dtype in (np.float16, bfloat16) else dtype
+
+
+def reduce(operands: Sequence[tuple[Array, int]], reduction: str, dtype: DType, ranks: int, partial: bool) -> Array:
+    """Evaluates the tree whose leaves, each with its depth, come left to right."""
+    pending: list[tuple[Array, int]] = []
+    with np.errstate(all="ignore"):
+        for leaf, depth in operands:
+            value = leaf.astype(partial_dtype(dtype), copy=False)
+            while pending and pending[-1][1] == depth:
+                value, depth = _canonical(_COMBINE[reduction](pending.pop()[0], value)), depth - 1
+            pending.append((value, depth))
+        [(value, _)] = pending
+        if partial:
+            return value
+        if reduction == "mean":
+            value = _canonical(value / ranks)
+        return value.astype(dtype, copy=False)
+
+
+def _components(values: Array) -> Array:
+    return values.view(values.real.dtype)
+
+
+def _canonical(values: Array) -> Array:
+    if values.dtype.kind in "fc":
+        components = _components(values)
+        components[np.isnan(components)] = np.nan
+    return values
+
+
+def _multiply(left: Array, right: Array) -> Array:
+    if left.dtype.kind != "c":
+        return np.multiply(left, right)
+    product = np.empty_like(left)  # NumPy's own complex product may fuse a multiply with an add
+    product.real = left.real * right.real - left.imag * right.imag
+    product.imag = left.real * right.imag + left.imag * right.real
+    return product
+
+
+def _extreme(pick: np.ufunc, merge_signs: np.ufunc) -> Callable[[Array, Array], Array]:
+    def combine(left: Array, right: Array) -> Array:
+        result: Array = pick(left, right)
+        if left.dtype.kind in "fc":  # equal values may still differ in the sign of a zero
+            bits = f"u{left.real.itemsize}"
+            np.copyto(result, merge_signs(left.view(bits), right.view(bits)).view(left.dtype), where=left == right)
+        return result
+
+    return combine
+
+
+_COMBINE: dict[str, Callable[[Array, Array], Array]] = {
+    "sum": np.add,
+    "mean": np.add,
+    "prod": _multiply,
+    "min": _extreme(np.minimum, np.bitwise_or),
+    "max": _extreme(np.maximum, np.bitwise_and),
+}

@@ -1,0 +1,31 @@
+"""The native module where it was built, and its stand-ins in Python where it was not."""
+
+import importlib.util
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from eagermesh.collectives.plan import Recipe
+
+IS_NATIVE = importlib.util.find_spec("eagermesh.collectives._native") is not None
+
+__all__ = ["IS_NATIVE", "Call", "Engine", "Lane", "await_readable", "empty", "make_call", "release_pool"]
+
+if TYPE_CHECKING or IS_NATIVE:
+    from eagermesh.collectives._native import Call, Engine, Lane, await_readable, empty, release_pool
+
+    def make_call(signature: bytes, recipe: Recipe, dtype: int, reduction: int, ranks: int) -> Call:
+        direct = recipe.direct.encode() if recipe.direct else b""
+        return Call(signature, recipe.attaches, recipe.streamed.encode(), direct, dtype, reduction, ranks)
+
+else:
+    from eagermesh.collectives.portable_engine import Call, Engine
+    from eagermesh.collectives.portable_lane import Lane, await_readable
+
+    empty = np.empty
+
+    def make_call(signature: bytes, recipe: Recipe, dtype: int, reduction: int, ranks: int) -> Call:
+        return Call(signature, recipe, dtype, reduction)
+
+    def release_pool() -> None:
+        """Only the native module keeps memory for results."""

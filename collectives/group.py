@@ -1,0 +1,146 @@
+"""The public face of a group."""
+
+import operator
+from collections.abc import Callable, Iterable
+from types import TracebackType
+from typing import Any, Self, SupportsIndex
+
+import numpy as np
+import numpy.typing as npt
+
+from eagermesh.collectives import calls
+from eagermesh.collectives.participant import Participant
+from eagermesh.collectives.seat import Seat
+from eagermesh.collectives.session import Session
+from eagermesh.collectives.values import TensorFactory
+from eagermesh.core.deadline import checked_seconds
+from eagermesh.core.dtypes import Array, as_dtype
+from eagermesh.core.errors import InvalidArgumentError
+
+
+class Group:
+    """Ranks that call collectives together and send each other messages. `eagermesh.init()` gives one.
+
+    Every call takes `timeout` in seconds, and every collective an optional `name` that all ranks must agree on.
+    """
+
+    def __init__(self, seat: Seat, timeout: float) -> None:
+        self._seat = seat
+        self._participant = Participant(seat, timeout)
+        self._call, self._post = self._participant.channel.call, self._participant.post
+        self._lanes = seat.message_lanes.by_rank
+
+    @property
+    def rank(self) -> int:
+        return self._seat.roster.rank
+
+    @property
+    def size(self) -> int:
+        return len(self._seat.roster.tasks)
+
+    @property
+    def local_rank(self) -> int:
+        """This rank's place among those on its machine."""
+        return self._seat.survey.local_ranks.index(self.rank)
+
+    @property
+    def local_size(self) -> int:
+        return len(self._seat.survey.local_ranks)
+
+    @property
+    def tasks(self) -> list[str]:
+        """Each rank's task name."""
+        return list(self._seat.roster.tasks)
+
+    @property
+    def transports(self) -> dict[int, str]:
+        """How data reaches each peer."""
+        return dict(sorted(self._seat.lanes.transports.items()))
+
+    @property
+    def timeout(self) -> float:
+        """The seconds that a call may take if it states no timeout."""
+        return self._participant.standing.timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        self._participant.standing.timeout = checked_seconds(seconds, "timeout")
+
+    def all_reduce(
+        self, x: Any, op: str = "sum", *, out: Any = None, name: str | None = None, timeout: float | None = None
+    ) -> Any:
+        """Reduces `x` over all ranks by sum, mean, prod, min, max, any or all. `out=x` works in place."""
+        return self._call(calls.all_reduce, op, x, out, name, timeout)
+
+    def broadcast(self, x: Any, root: int = 0, *, name: str | None = None, timeout: float | None = None) -> Any:
+        """Gives every rank a copy of the root's `x`. The others may pass None."""
+        return self._call(calls.broadcast, root, x, None, name, timeout)
+
+    def barrier(self, *, name: str | None = None, timeout: float | None = None) -> None:
+        """Returns once every rank has called it."""
+        self._call(calls.barrier, None, None, None, name, timeout)
+
+    def send(self, x: Any, dst: int, tag: int | str = 0, *, timeout: float | None = None) -> None:
+        """Does not wait for the receiver, up to a buffer's limit. `x` may be changed once it returns."""
+        if not (type(dst) is int and dst in self._lanes and self._lanes[dst].send_at_once(x, tag, timeout)):
+            self._post.send(x, dst, tag, timeout)
+
+    def recv(self, src: int, tag: int | str = 0, *, out: Any = None, timeout: float | None = None) -> Any:
+        """The oldest message from `src` with this tag, in the shape and dtype that it was sent in."""
+        if type(src) is int and src in self._lanes:
+            received = self._lanes[src].receive_at_once(tag, out, timeout)
+            if received is not None:
+                return received
+        return self._post.receive(src, tag, out, timeout)
+
+    def empty(self, shape: SupportsIndex | Iterable[SupportsIndex], dtype: npt.DTypeLike = np.float64) -> Array:
+        """An array that this group's ranks on this host can use in place, which makes collectives on it fastest."""
+        self._participant.standing.require_own_process()
+        if error := self._seat.roster.absence("empty", ()):
+            raise error
+        lengths, kind = _checked_shape(shape), as_dtype(dtype)
+        return self._seat.arena.empty(lengths, kind) if self._seat.arena and all(lengths) else np.empty(lengths, kind)
+
+    def abort(self, reason: str = "") -> None:
+        """Makes every call on this group, waiting or yet to come, raise AbortedError on every rank."""
+        self._participant.abort(str(reason))
+
+    def close(self) -> None:
+        """Delivers what was sent, and leaves the group. Exiting does the same."""
+        self._participant.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._participant.close(error)
+
+    def __repr__(self) -> str:
+        return f"<eagermesh.Group: rank {self.rank} of {self.size}>"
+
+    def _on_close(self, callback: Callable[[], None]) -> None:
+        self._participant.on_close.append(callback)
+
+    def _make_tensors_with(self, factory: TensorFactory) -> None:
+        """For tensors that arrive at a rank which passed none of its own."""
+        self._participant.standing.make_tensor = factory
+
+    def _refuse(self, kind: str, reason: str) -> None:
+        """Stands in for a collective whose argument this rank cannot supply, and fails it on every other rank."""
+
+        def refuse(session: Session, *unused: None) -> None:
+            session.refuse(kind, reason)
+
+        self._call(refuse, None, None, None, None, None)
+
+
+def _checked_shape(shape: Any) -> tuple[int, ...]:
+    try:
+        lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+        if all(length >= 0 for length in lengths):
+            return lengths
+    except TypeError:
+        pass
+    raise InvalidArgumentError(f"a shape is made of whole numbers from zero up, not {shape!r}")

@@ -1,0 +1,94 @@
+"""Forms groups among tasks that know each other's cards."""
+
+import contextlib
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from eagermesh.collectives import backend
+from eagermesh.collectives.arena import Arena
+from eagermesh.collectives.dialler import Dialler
+from eagermesh.collectives.endpoint import Card, Endpoint
+from eagermesh.collectives.group import Group
+from eagermesh.collectives.linker import Lanes, Linker
+from eagermesh.collectives.liveness import Liveness
+from eagermesh.collectives.monitor import Monitor
+from eagermesh.collectives.roster import Ending, Roster, aborted
+from eagermesh.collectives.seat import Seat
+from eagermesh.collectives.survey import Survey, survey
+from eagermesh.collectives.switchboard import Switchboard
+from eagermesh.collectives.topology import Limits, Topology
+from eagermesh.core.deadline import Deadline
+from eagermesh.core.errors import Error
+
+
+@dataclass(frozen=True)
+class Member:
+    task: str
+    card: Card
+
+
+class Mesh:
+    """One task's end of all its groups."""
+
+    def __init__(self, endpoint: Endpoint, dialler: Dialler, liveness: Liveness, limits: Limits | None = None) -> None:
+        self._switchboard = Switchboard(endpoint)
+        self._dialler, self._liveness, self._limits = dialler, liveness, limits or Limits()
+        self._groups: weakref.WeakSet[Group] = weakref.WeakSet()
+        self._forming: set[Roster] = set()
+
+    def form_group(self, key: str, members: Sequence[Member], rank: int, deadline: Deadline, timeout: float) -> Group:
+        """Every member calls this with the same key, which no other group has."""
+        roster = Roster(rank, [member.task for member in members])
+        linker = Linker(key, [member.card for member in members], roster, self._dialler, self._switchboard)
+        self._forming.add(roster)
+        try:
+            group = Group(self._take_seat(linker, deadline), timeout)
+        finally:
+            self._forming.discard(roster)
+        self._groups.add(group)
+        return group
+
+    def close(self) -> None:
+        for roster in list(self._forming):
+            roster.stop(aborted("this task has stopped"))
+        for group in list(self._groups):
+            group.close()
+        self._switchboard.close()
+
+    def _take_seat(self, linker: Linker, deadline: Deadline) -> Seat:
+        roster = linker.roster
+        with contextlib.ExitStack() as resources:
+            resources.callback(self._switchboard.drop, f"{linker.key}/")
+            monitor = Monitor(roster)
+            resources.callback(monitor.close)
+            for peer in linker.peers:
+                resources.callback(self._liveness.watch(linker.cards[peer], partial(monitor.report_silence, peer)))
+            monitor.start(linker.sockets("notices", deadline))
+            try:
+                arena = self._open_arena(len(linker.cards), monitor.has_neighbours)
+                if arena:
+                    resources.callback(arena.close)
+                lanes = linker.lanes("collectives", deadline, arena)
+                resources.callback(lanes.close)
+                message_lanes = linker.lanes("messages", deadline)
+                resources.callback(message_lanes.close)
+                found = survey(linker, monitor, lanes, self._limits, deadline)
+            except Error as error:
+                monitor.tell({"type": "ended", **Ending.of(error, {}).notice()})
+                raise
+            return Seat(linker.key, roster, monitor, found, lanes, message_lanes, arena, resources.pop_all())
+
+    @staticmethod
+    def _open_arena(ranks: int, has_neighbours: bool) -> Arena | None:
+        if backend.IS_NATIVE and has_neighbours:
+            with contextlib.suppress(OSError):  # `empty` then gives ordinary arrays
+                return Arena(ranks)
+        return None
+
+
+def solo_group(task: str, timeout: float) -> Group:
+    roster = Roster(0, [task])
+    found = Survey(Topology((0,)), False, [0])
+    return Group(Seat(task, roster, Monitor(roster), found, Lanes(), Lanes(), None, contextlib.ExitStack()), timeout)

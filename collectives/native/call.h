@@ -1,0 +1,37 @@
+/* A prepared collective: its signature and its plans. collectives/plan.py defines the words and the encoding. */
+#pragma once
+#include "reduce.h"
+
+enum { INPUT, OUTPUT, SCRATCH, ATTACHED, SPACE_COUNT };
+enum { SEND, RECEIVE, AWAIT, COPY, REDUCE, CONFIRM, ACTION_COUNT };
+#define HERE (-1)
+
+typedef struct {
+    int64_t space, index, offset, owner, partial, depth;
+} Place;
+
+typedef struct {
+    int action, peer;
+    size_t length; /* elements for REDUCE, and bytes otherwise */
+    int target_count, source_count;
+    const Place *targets, *sources;
+    int follows; /* the transfer before this one in its round, on the same lane and in the same direction, or -1 */
+} Step;
+
+typedef struct {
+    PyObject *words; /* the bytes that the places lie in */
+    Step *steps;
+    int count;
+    int widest; /* the most transfers in a round, or places in a step */
+    size_t scratch_bytes;
+} Plan;
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *signature;
+    bool attaches; /* the inputs travel with the header */
+    Plan streamed, direct; /* the second has no words unless ranks may reach into each other's arrays */
+    Arithmetic arithmetic;
+} Call;
+
+extern PyTypeObject CallType;

@@ -1,0 +1,93 @@
+/* What every file of the native module includes first. */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <structmember.h>
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL eagermesh_array_api
+#ifndef IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+#include <fcntl.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <time.h>
+
+#define MICROSECOND INT64_C(1000)
+#define MILLISECOND INT64_C(1000000)
+
+/* In the order of eagermesh.core.dtypes.DTYPES. */
+enum {
+    BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64,
+    FLOAT16, BFLOAT16, FLOAT32, FLOAT64, COMPLEX64, COMPLEX128, DTYPE_COUNT
+};
+extern PyArray_Descr *dtypes[DTYPE_COUNT];
+
+static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
+
+static inline size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
+
+/* The clock of time.monotonic(), in nanoseconds. */
+static inline int64_t now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
+}
+
+/* An exact ndarray whose bytes are its values in order. */
+static inline bool is_packed(PyObject *object)
+{
+    return PyArray_CheckExact(object) && PyArray_ISCARRAY_RO((PyArrayObject *)object);
+}
+
+static inline size_t size_of(PyArrayObject *array)
+{
+    size_t size = PyArray_ITEMSIZE(array);
+    for (int axis = 0; axis < PyArray_NDIM(array); axis++)
+        size *= PyArray_DIM(array, axis);
+    return size;
+}
+
+static inline bool has_form(PyArrayObject *array, int type, int ndim, const npy_intp *shape)
+{
+    if (PyArray_TYPE(array) != type || PyArray_NDIM(array) != ndim)
+        return false;
+    for (int axis = 0; axis < ndim; axis++)
+        if (PyArray_DIM(array, axis) != shape[axis])
+            return false;
+    return true;
+}
+
+/* Whether a result of this form can be written straight into the object. */
+static inline bool can_hold(PyObject *object, int type, int ndim, const npy_intp *shape)
+{
+    PyArrayObject *array = (PyArrayObject *)object;
+    return is_packed(object) && PyArray_ISWRITEABLE(array) && has_form(array, type, ndim, shape);
+}
+
+static inline bool is_plain_timeout(PyObject *timeout)
+{
+    int overflow;
+    return timeout == Py_None || (PyFloat_CheckExact(timeout) && PyFloat_AS_DOUBLE(timeout) >= 0) ||
+           (PyLong_CheckExact(timeout) && PyLong_AsLongAndOverflow(timeout, &overflow) >= 0);
+}
+
+static inline bool takes_arguments(const char *function, Py_ssize_t given, Py_ssize_t wanted)
+{
+    if (given != wanted)
+        PyErr_Format(PyExc_TypeError, "%s takes %zd arguments, not %zd", function, wanted, given);
+    return given == wanted;
+}
+
+/* pool.c */
+int pool_init(void);
+PyObject *new_result(PyArray_Descr *dtype, int ndim, const npy_intp *shape);
+PyObject *pool_empty(PyObject *module, PyObject *args);
+PyObject *pool_release(PyObject *module, PyObject *unused);

@@ -1,0 +1,94 @@
+/* A lane is an ordered stream of bytes each way between two ranks: a socket, or two rings in shared memory.
+ *
+ * A ring carries frames. Each frame has a slot, whose sequence number is written last. A short frame lies in its
+ * slot, so that it costs the reader one cache miss; a longer one lies in the ring's body. The socket of a pair
+ * of rings is only a bell that wakes a sleeping peer. */
+#pragma once
+#include "common.h"
+
+#include <sys/uio.h>
+
+#define SLOT_COUNT 128
+#define SLOT_BYTES 120
+#define RING_HEAD_BYTES (20 << 10)
+#define LONGEST_FRAME ((size_t)32 << 10)
+
+typedef struct {
+    _Atomic uint32_t sequence, length;
+    char bytes[SLOT_BYTES];
+} Slot;
+
+/* Every write by the ring's writer into its reader's process goes through this iovec. See reach.c. */
+typedef struct {
+    void *start;
+    _Atomic size_t length;
+    _Atomic pid_t thread;
+} Gate;
+
+enum { AWAKE, ON_BELL, ON_FUTEX };
+
+typedef struct {
+    Slot slots[SLOT_COUNT];
+    _Alignas(128) _Atomic uint64_t slots_read, bytes_read;
+    _Alignas(128) _Atomic uint32_t reader_sleeps, writer_sleeps;
+    _Atomic int writer_cpu;
+    _Alignas(128) Gate gate;
+} Ring;
+
+typedef struct {
+    uint64_t slots, bytes;
+    size_t within_frame;
+} Position;
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *weak_references;
+    int socket;
+    int users;   /* calls that use the lane without the GIL; closing waits for them */
+    bool closed; /* by this side */
+    bool ended;  /* by the peer, or by an error: nothing more will arrive, or leave */
+    int error;
+    char reading, writing; /* set from Python while it has a message under way or in store */
+
+    Ring *in, *out;
+    char *segment;
+    size_t ring_bytes;
+    Position read, written, freed;
+    uint64_t slots_reported, bytes_reported;
+    bool must_signal;
+    pid_t own_pid, pid; /* the second is the peer's, if its memory can be reached */
+    char *arena; /* the peer's shared arrays */
+    size_t arena_bytes;
+
+    char *lookahead; /* saves a socket one system call for each short message */
+    size_t lookahead_start, lookahead_end;
+} Lane;
+
+extern PyTypeObject LaneType;
+
+/* These never block. They return the bytes moved, and set `ended` when no more can be. */
+size_t lane_write(Lane *lane, const struct iovec *parts, int count, size_t skip);
+size_t lane_read(Lane *lane, char *into, size_t size);
+/* These follow every batch of reads or writes, and wake the peer. Until then a ring's reads can be taken back. */
+void lane_signal_read(Lane *lane);
+void lane_signal_written(Lane *lane);
+bool ring_readable(Lane *lane);
+bool ring_has_room(Lane *lane, size_t size);
+
+void lane_end(Lane *lane, int error);
+void lane_unpin(Lane *lane);
+
+/* messages.c */
+PyObject *lane_read_parts(Lane *lane, PyObject *args);
+PyObject *lane_write_parts(Lane *lane, PyObject *args);
+PyObject *lane_send_at_once(Lane *lane, PyObject *const *args, Py_ssize_t count);
+PyObject *lane_receive_at_once(Lane *lane, PyObject *const *args, Py_ssize_t count);
+PyObject *await_readable(PyObject *module, PyObject *args);
+
+/* reach.c */
+bool pull(Lane *lane, char *into, uint64_t address, size_t size);
+bool push(Lane *lane, uint64_t address, const char *from, size_t size);
+bool peer_is_present(Lane *lane);
+void close_gate(Lane *lane);
+void make_private(char *start, size_t size);
+PyObject *can_reach(PyObject *module, PyObject *args);

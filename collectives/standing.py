@@ -1,0 +1,38 @@
+"""A rank's own state in its group, which its channels and its messages share."""
+
+from collections.abc import Callable
+from typing import Any
+
+from eagermesh.collectives.roster import Ending
+from eagermesh.collectives.seat import Seat
+from eagermesh.collectives.values import TensorFactory
+from eagermesh.core import forking
+from eagermesh.core.deadline import Deadline, checked_seconds
+from eagermesh.core.errors import Error
+
+
+class Standing:
+    def __init__(self, seat: Seat, timeout: float) -> None:
+        self.timeout = timeout
+        self.make_tensor: TensorFactory = lambda array: array
+        self.progress: dict[str, Callable[[], int]] = {}  # the calls finished, for each channel
+        self.on_end: Callable[[], None] = lambda: None
+        self.inherited = False
+        self._seat = seat
+
+    def deadline(self, timeout: Any) -> Deadline:
+        return Deadline(self.timeout if timeout is None else checked_seconds(timeout, "timeout"))
+
+    def require_own_process(self) -> None:
+        if self.inherited:
+            raise forking.inherited_error("group")
+
+    def ending(self, error: Error) -> Ending:
+        return Ending.of(error, {label: finished() for label, finished in list(self.progress.items())})
+
+    def end(self, error: Error) -> None:
+        """Ends this generation's collectives here, and tells the peers why."""
+        roster, ending = self._seat.roster, self.ending(error)
+        if not roster.stopped and roster.endings.setdefault(roster.rank, ending) is ending:
+            self.on_end()
+            self._seat.monitor.tell({"type": "ended", **ending.notice()})

@@ -1,0 +1,68 @@
+"""The last step in forming a group: ranks describe their links to each other, and so agree on a topology."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import socket
+from pathlib import Path
+from typing import NamedTuple
+
+from eagermesh.collectives.linker import POLL_SECS, TITLE, Lanes, Linker
+from eagermesh.collectives.monitor import Monitor
+from eagermesh.collectives.signature import name_ranks
+from eagermesh.collectives.topology import Limits, Topology
+from eagermesh.core.deadline import Deadline
+
+log = logging.getLogger("eagermesh")
+
+
+class Survey(NamedTuple):
+    topology: Topology
+    reaches: bool  # every rank can read and write every other's ordinary memory
+    local_ranks: list[int]  # on this machine, whatever their transport
+
+
+def survey(linker: Linker, monitor: Monitor, lanes: Lanes, limits: Limits, deadline: Deadline) -> Survey:
+    roster, shared = linker.roster, lanes.shared.values()
+    shares_with_all = len(shared) == len(linker.peers)
+    own = {
+        "type": "profile",
+        "machine": _machine(),
+        "host": min([roster.rank, *lanes.shared]),
+        "reaches": shares_with_all and all(each.reaches for each in shared),
+        "arenas": shares_with_all and all(each.has_arena for each in shared),
+    }
+    monitor.tell(own)
+    with monitor.changed:
+        while True:
+            ended = set(roster.endings)  # read first: a rank that has finished may leave right after its profile
+            if not (late := set(linker.peers) - set(monitor.profiles)):
+                break
+            linker.check(late, deadline, roster.refusal(TITLE) if ended & late or roster.stopped else None)
+            monitor.changed.wait(POLL_SECS)
+    profiles = [monitor.profiles.get(rank, own) for rank in range(len(roster.tasks))]
+    reaches, arenas = (all(profile[power] for profile in profiles) for power in ("reaches", "arenas"))
+    topology = Topology(tuple(profile["host"] for profile in profiles), reaches or arenas, limits)
+    _report_fallbacks(roster.rank, lanes)
+    if roster.rank == 0 and shares_with_all and not reaches:
+        log.warning(
+            "this system does not let ranks use process_vm_readv on each other, so large arrays take an extra copy "
+            "through shared memory; arrays from Group.empty do not"
+        )
+    local_ranks = [rank for rank, profile in enumerate(profiles) if profile["machine"] == own["machine"]]
+    return Survey(topology, reaches, local_ranks)
+
+
+def _report_fallbacks(rank: int, lanes: Lanes) -> None:
+    for reason in set(lanes.fallbacks.values()):
+        peers = [peer for peer, its_reason in lanes.fallbacks.items() if its_reason == reason]
+        transport = lanes.transports[peers[0]]
+        log.warning("rank %d uses %s to %s, not shared memory: %s", rank, transport, name_ranks(peers), reason)
+
+
+def _machine() -> str:
+    facts = [socket.gethostname()]
+    with contextlib.suppress(OSError):
+        facts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/net")]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()

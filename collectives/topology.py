@@ -1,0 +1,46 @@
+"""The facts about a group that decide its algorithms. Every rank holds the same ones."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The sizes at which algorithms change. Tests shrink them, so that small arrays take every path."""
+
+    attached_in_memory: int = 16 << 10  # bytes that a rank may receive with the opening
+    attached_on_sockets: int = 128 << 10
+    piece: int = 256 << 10  # bytes for one peer in one round of a pipeline
+    chunk: int = 4 << 20  # bytes of the array in one round of a pipeline
+    shortest_piece: int = 32 << 10  # below this, fewer messages matter more than fewer rounds
+    flat_ranks: int = 8  # a group up to this size may send to every peer at once
+
+
+@dataclass(frozen=True, eq=False)
+class Topology:
+    hosts: tuple[int, ...]  # for each rank, the lowest rank that it shares memory with
+    direct: bool = False  # ranks can use each other's arrays: all of them, or at least those from `empty`
+    limits: Limits = field(default_factory=Limits)
+
+    @property
+    def size(self) -> int:
+        return len(self.hosts)
+
+    @cached_property
+    def ranks_by_host(self) -> dict[int, list[int]]:
+        ranks: dict[int, list[int]] = {}
+        for rank, host in enumerate(self.hosts):
+            ranks.setdefault(host, []).append(rank)
+        return ranks
+
+    @property
+    def one_host(self) -> bool:
+        return len(self.ranks_by_host) == 1
+
+    @property
+    def chunk_bytes(self) -> int:
+        return min(self.limits.chunk, self.limits.piece * self.size)
+
+    def peers_of(self, rank: int) -> list[int]:
+        """Starting after the rank, so that not everyone turns to the same peer first."""
+        return [(rank + step) % self.size for step in range(1, self.size)]
