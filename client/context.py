@@ -6,6 +6,7 @@ import secrets
 import socket
 from collections.abc import Iterator, Mapping
 from functools import partial
+from types import TracebackType
 from typing import Any, Protocol, Self, TypeAlias
 
 from eagermesh.client import scopes
@@ -14,6 +15,7 @@ from eagermesh.client.devices import Device
 from eagermesh.client.joining import Membership, join
 from eagermesh.client.lease import KEEP_ALIVE_SECS, Lease, Terms
 from eagermesh.client.remote_device import RemoteDevice
+from eagermesh.client.tensor import Tensor
 from eagermesh.collectives.group import Group
 from eagermesh.core import forking, settings
 from eagermesh.core.addresses import split_address
@@ -99,6 +101,7 @@ class Context:
             raise ConfigError("this context already has a group; for another, make a new Context or call init()")
         membership = self._membership = join(server_def, startup_timeout)
         membership.group._on_close(self.close)
+        membership.group._make_tensors_with(lambda array: Tensor(self._devices.local._put(array, borrowed=False)))
         if membership.server_def and not self._devices.workers:
             self._devices.replace(membership.server_def.task, self._peers(membership.server_def, membership.token))
         scopes.make_default(self._devices)
@@ -147,8 +150,14 @@ class Context:
         scopes.make_default(self._devices)
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            if self._membership:
+                self._membership.group.__exit__(kind, error, traceback)  # tells the other ranks why this one left
+        finally:
+            self.close()
 
     def __repr__(self) -> str:
         return f"<Context {self.id}, {'closed' if self._devices.ended else f'{len(self.workers)} workers'}>"

@@ -3,7 +3,7 @@
 import contextlib
 import secrets
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import grpc
 
@@ -45,7 +45,7 @@ class Lease:
                 channel = parts.enter_context(channels.open_channel(address, terms.token, deadline))
             except DeadlineError as error:
                 raise DeadlineError(f"cannot connect to {task}: {error}") from None
-            self._stub = eager_pb2_grpc.EagerStub(channel)
+            self._stub: Any = eager_pb2_grpc.EagerStub(channel)
             self._call: Any = self._stub.OpenContext(
                 pb.OpenContextRequest(
                     context_id=terms.context_id,
@@ -62,7 +62,7 @@ class Lease:
             sock = dialler.dial(self.member.card, OP_STREAM, Deadline(terms.timeout), context=terms.context_id)
             self.stream = OpStream(task, sock, terms.timeout)
             self._parts = parts.pop_all()
-        self._call.add_done_callback(self._on_call_end)
+        cast("grpc.Future[Any]", self._call).add_done_callback(self._on_call_end)
 
     def close(self, failure: Failure) -> None:
         self.stream.close(failure)

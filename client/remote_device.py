@@ -85,6 +85,7 @@ class RemoteDevice(Device):
         with self._owner.lock:
             if self in handle.mirrors:
                 return
+            stream.drop_with(handle, handle.id)
             if isinstance(home, RemoteDevice):
                 # Keeping the handle until the pull is over stops its home from freeing it first.
                 stream.request("mirror", handle.id, encode_member(home.open().member), keep=handle)
@@ -92,5 +93,4 @@ class RemoteDevice(Device):
                 stream.upload(handle.id, packed(handle.array), borrowed=False)
             else:
                 raise cannot_leave(handle)
-            stream.drop_with(handle, handle.id)
             handle.mirrors += (self,)

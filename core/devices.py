@@ -32,9 +32,9 @@ class DeviceName(NamedTuple):
         replica, task, number = (int(part) if part else None for part in found.group("replica", "task", "index"))
         return cls(found["job"], replica, task, found["kind"] and found["kind"].upper(), number)
 
-    def within(self, outer: "DeviceName") -> Self:
+    def within(self, outer: "DeviceName") -> "DeviceName":
         """This name, with its open parts taken from an enclosing scope's."""
-        return self._make(theirs if mine is None else mine for mine, theirs in zip(self, outer, strict=True))
+        return outer._replace(**{part: value for part, value in self._asdict().items() if value is not None})
 
     def matches(self, whole: "DeviceName") -> bool:
         return self.within(whole) == whole

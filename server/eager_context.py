@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import queue
+import reprlib
 import socket
 import threading
 from collections.abc import Callable
@@ -123,11 +124,13 @@ class WorkerContext:
             raise batch
         instructions, arrays = batch[0], iter(batch[1])
         if type(instructions) is not list:
-            raise InvalidArgumentError(f"a batch is a list of instructions, not {instructions!r:.80}")
+            raise InvalidArgumentError(f"a batch is a list of instructions, not {reprlib.repr(instructions)}")
         for instruction in instructions:
             if self._halted:
                 return
             try:
                 executor.execute(instruction, arrays)
-            except (TypeError, ValueError, LookupError) as error:
-                raise InvalidArgumentError(f"cannot follow {instruction!r:.200}: {error}") from None
+            except OSError:
+                raise
+            except Exception as error:
+                raise InvalidArgumentError(f"cannot follow {reprlib.repr(instruction)}: {error}") from None

@@ -89,8 +89,10 @@ def send_frame(sock: socket.socket, message: object, arrays: Sequence[Array] = (
     """The arrays are packed."""
     text = _encode([message, [(dtype_code(array.dtype), array.shape) for array in arrays]]).encode()
     size = sum(array.nbytes for array in arrays)
-    pieces = [HEADER.pack(len(text), size) + text, *map(bytes_of, arrays)]
-    for piece in [b"".join(pieces)] if size <= INLINE_BYTES else pieces:
+    pieces: list[bytes | memoryview] = [HEADER.pack(len(text), size) + text, *map(bytes_of, arrays)]
+    if size <= INLINE_BYTES:
+        pieces = [b"".join(pieces)]
+    for piece in pieces:
         sock.sendall(piece)
 
 

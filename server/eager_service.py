@@ -29,6 +29,7 @@ class EagerService(eager_pb2_grpc.EagerServicer):
         self._server = server
         self._task = server._task
         self._contexts: dict[str, WorkerContext] = {}
+        self._expiries: dict[str, asyncio.TimerHandle] = {}
         server._endpoint.serve(OP_STREAM, partial(self._hand_over, WorkerContext.serve_ops))
         server._endpoint.serve(PULLS, partial(self._hand_over, WorkerContext.serve_pulls))
 
@@ -57,7 +58,7 @@ class EagerService(eager_pb2_grpc.EagerServicer):
         finally:
             context.halt()
             if self._contexts.get(context_id) is context:
-                loop.call_later(request.keep_alive_secs, self._expire, context_id, context)
+                self._expiries[context_id] = loop.call_later(request.keep_alive_secs, self._free, context_id)
 
     async def CloseContext(self, request: pb.CloseContextRequest, call: Call) -> pb.CloseContextResponse:
         self._free(request.context_id)
@@ -72,11 +73,9 @@ class EagerService(eager_pb2_grpc.EagerServicer):
             return "keep_alive_secs must be zero or more, and timeout_secs more than zero"
         return None
 
-    def _expire(self, context_id: str, context: WorkerContext) -> None:
-        if self._contexts.get(context_id) is context:
-            self._free(context_id)
-
     def _free(self, context_id: str) -> None:
+        if expiry := self._expiries.pop(context_id, None):
+            expiry.cancel()
         if context := self._contexts.pop(context_id, None):
             context.free()
 
