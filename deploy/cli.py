@@ -23,8 +23,8 @@ _Size = Annotated[int, typer.Option("-n", metavar="N", min=1, max=MAX_PROCESSES,
 @_app.command(context_settings={"allow_interspersed_args": False})
 def run(
     size: _Size,
-    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python script, in which em.init() joins the job.")],
-    args: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed to it unchanged.")] = None,
+    script: Annotated[str, typer.Argument(help="A Python script, in which em.init() joins the job.")],
+    args: Annotated[list[str] | None, typer.Argument(help="Passed to it unchanged.")] = None,
 ) -> None:
     """Run a script as N tasks on this machine."""
     from eagermesh.deploy.launcher import launch

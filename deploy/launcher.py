@@ -122,7 +122,7 @@ class _Job:
         else:
             status = cause.returncode if cause.returncode > 0 else 128 - cause.returncode
             how = describe_exit(cause.returncode)
-        ends = ". Its standard error ends:" if cause.stderr_tail else ""
+        ends = ". Its stderr ends:" if cause.stderr_tail else ""
         return _Ending(status, f"rank {cause.rank} failed first: it {how}{ends}", list(cause.stderr_tail))
 
     def write_error(self) -> _Ending | None:

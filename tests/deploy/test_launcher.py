@@ -128,7 +128,7 @@ def test_a_failure_stops_the_rest_by_force_if_need_be(job):
     result = finished(*job(2, source))
     assert result.returncode == 7
     assert result.stdout == b"[0] asked to stop\n"
-    assert verdict(result) == "rank 1 failed first: it exited with status 7. Its standard error ends:\n  the reason\n"
+    assert verdict(result) == "rank 1 failed first: it exited with status 7. Its stderr ends:\n  the reason\n"
 
 
 @pytest.mark.parametrize(

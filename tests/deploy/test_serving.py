@@ -3,11 +3,14 @@ import os
 import re
 import signal
 import stat
+import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 import eagermesh as em
+from eagermesh.deploy import cli, serving
 from tests.commands import EAGERMESH, finished, has_ended, running
 
 
@@ -33,10 +36,16 @@ def test_a_worker_on_port_0_reports_its_port_and_a_second_one_there_is_refused(t
         assert first.wait(30) == 0
 
 
-def test_a_worker_beyond_loopback_needs_a_token(tmp_path):
-    result = finished(*worker_command(tmp_path, "0.0.0.0:0"), text=True)
-    assert result.returncode == 1
-    assert "--insecure" in result.stderr
+@pytest.mark.parametrize(("flags", "insecure"), [([], False), (["--insecure"], True)])
+def test_a_worker_is_insecure_only_on_request(tmp_path, monkeypatch, flags, insecure):
+    server = Mock(side_effect=em.ConfigError("went no further"))
+    monkeypatch.setattr(serving, "Server", server)
+    command = worker_command(tmp_path, "127.0.0.1:0", *flags, token="from the file")
+    monkeypatch.setattr(sys, "argv", ["eagermesh", *map(str, command[len(EAGERMESH) :])])
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # typer replaces it
+    with pytest.raises(SystemExit, match="went no further"):
+        cli.main()
+    assert server.call_args.kwargs == {"token": "from the file", "insecure": insecure}
 
 
 def test_a_missing_file_is_one_line_that_names_it(tmp_path):
