@@ -42,7 +42,8 @@ def _operand(array: Array, op: str) -> tuple[Array, int]:
     if op == "sum" and array.dtype == bool:
         raise InvalidArgumentError("cannot sum dtype bool; use op='any', or count with x.astype(int)")
     if op in ("any", "all"):
-        return array.astype(bool, copy=False), REDUCTIONS.index("max" if op == "any" else "min")
+        with np.errstate(invalid="ignore"):  # a signalling NaN is true like any other
+            return array.astype(bool, copy=False), REDUCTIONS.index("max" if op == "any" else "min")
     if op == "mean" and array.dtype.kind in "biu":
         array = array.astype(np.float64)
     return array, REDUCTIONS.index(op)

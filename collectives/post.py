@@ -29,7 +29,7 @@ class Post:
         self._size = len(seat.roster.tasks)
         self._inbox = Inbox(seat.roster, seat.message_lanes.by_rank)
         self._outboxes = {rank: Outbox(lane) for rank, lane in seat.message_lanes.by_rank.items()}
-        self._seen_off: set[int] = set()
+        self._draining: set[int] = set()
 
     def send(self, x: Any, dst: Any, tag: Any, timeout: Any) -> None:
         self._standing.require_own_process()
@@ -60,12 +60,12 @@ class Post:
         for rank, outbox in self._outboxes.items():
             if self._roster.stopped or rank in self._roster.departures:
                 outbox.shut()
-        for rank in self._roster.flushing - self._seen_off:
-            self._seen_off.add(rank)
+        for rank in self._roster.flushing - self._draining:
+            self._draining.add(rank)
             if self._roster.stopped:
-                self._seat.monitor.hang_up(rank)
+                self._see_off(rank)
             else:
-                self._inbox.drain(rank, partial(self._seat.monitor.hang_up, rank))
+                self._inbox.drain(rank, partial(self._see_off, rank))
 
     def begin_flush(self) -> set[int]:
         """Returns the peers that must read on before this rank may go. A ring outlives its writer; a socket may not."""
@@ -98,6 +98,10 @@ class Post:
         for outbox in self._outboxes.values():
             outbox.close()
         self._inbox.close()
+
+    def _see_off(self, rank: int) -> None:
+        self._roster.flushing.discard(rank)
+        self._seat.monitor.hang_up(rank)
 
     def _request(self, title: str, sources: Collection[int], tag: Any, out: Any, timeout: Any) -> Request:
         self._standing.require_own_process()

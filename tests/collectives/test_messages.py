@@ -1,0 +1,147 @@
+"""send and recv."""
+
+import numpy as np
+import pytest
+
+import eagermesh as em
+from eagermesh.collectives import message
+from tests.groups import thread_ranks
+from tests.reference import assert_same_bits
+
+
+def numbered(count, start=0):
+    return np.arange(start, start + count, dtype="i8")
+
+
+@pytest.fixture
+def small_buffers(monkeypatch):
+    monkeypatch.setattr(message, "BUFFER_LIMIT", 1 << 20)
+
+
+def test_each_tag_is_first_in_first_out(pair):
+    tags = [0, "0", -5, "größe", "w" * 200]
+    for step in range(400):
+        pair[0].send(numbered(step * 37 % 5000, step), 1, tags[step % 5])
+    for position in reversed(range(5)):
+        for step in range(position, 400, 5):
+            assert_same_bits(pair[1].recv(0, tags[position]), numbered(step * 37 % 5000, step))
+
+
+def test_random_sizes_stream_while_the_receiver_reads(pair):
+    lengths = (2 ** np.random.default_rng(0).uniform(0, 17, 600)).astype(int).tolist()
+    sending = pair.submit(lambda: [pair[0].send(numbered(length, step), 1) for step, length in enumerate(lengths)])
+    for step, length in enumerate(lengths):
+        assert_same_bits(pair[1].recv(0, out=np.empty(length, "i8") if step % 2 else None), numbered(length, step))
+    sending.result()
+
+
+def test_both_may_send_64_mb_first_and_reuse_the_array(pair):
+    def exchange(world):
+        x = numbered(8_000_000, world.rank)
+        world.send(x, 1 - world.rank)
+        x[:] = 0
+        return np.array_equal(world.recv(1 - world.rank), numbered(8_000_000, 1 - world.rank))
+
+    assert pair.each(exchange) == [True, True]
+
+
+def test_to_oneself(pair):
+    x = numbered(3)
+    pair[1].send(x, 1, "note")
+    x[:] = 0
+    assert pair[1].recv(1, "note").tolist() == [0, 1, 2]
+    waiting = pair.submit(pair[1].recv, 1)
+    pair[1].send(5, 1)
+    assert waiting.result() == 5
+
+
+def test_a_buffer_of_the_wrong_type_is_refused_and_the_message_kept(pair):
+    pair[0].send(numbered(2), 1)
+    out = np.zeros(2)
+    with pytest.raises(em.MismatchError, match="dtype int64, but out has float64"):
+        pair[1].recv(0, out=out)
+    with pytest.raises(em.MismatchError, match=r"shape \(2,\), but out has \(1, 2\)"):
+        pair[1].recv(0, out=np.zeros((1, 2), "i8"))
+    assert not out.any() and pair[1].recv(0).tolist() == [0, 1]
+
+
+def test_a_timed_out_recv_ends_nothing(pair):
+    with pytest.raises(em.DeadlineError, match=r"recv\(src=0, tag='late'\).*waiting for rank 0 \(/job:worker"):
+        pair[1].recv(0, "late", timeout=0.05)
+    pair[0].send(1.5, 1, "late")
+    assert pair[1].recv(0, "late") == 1.5
+    assert pair.each(lambda world: world.all_reduce(1)) == [2, 2]
+
+
+def test_a_recv_that_times_out_half_way_lets_go_of_out_and_loses_nothing(pair):
+    x, outs = numbered(20_000_000), []
+    pair[0].send(x, 1)
+    while True:
+        outs.append(np.zeros_like(x) if len(outs) < 2 else None)
+        try:
+            received = pair[1].recv(0, out=outs[-1], timeout=1e-6)
+            break
+        except em.DeadlineError:
+            if outs[-1] is not None:
+                outs[-1][:] = -1
+    assert np.array_equal(received, x)
+    assert all((out == -1).all() for out in outs[:-1] if out is not None)
+
+
+def test_a_sender_is_held_back_past_the_limit_and_a_failed_send_never_arrives(pair, small_buffers):
+    sent = 0
+    with pytest.raises(em.DeadlineError, match=r"waiting for rank 1 .* to receive: only 1 MiB"):
+        while sent < 1000:
+            pair[0].send(numbered(30_000, sent), 1, timeout=0.2)
+            sent += 1
+    assert [pair[1].recv(0)[0] for _ in range(sent)] == list(range(sent))
+    with pytest.raises(em.DeadlineError):
+        pair[0].send(numbered(8_000_000), 1, timeout=0.1)
+    sending = pair.submit(pair[0].send, numbered(8_000_000, 7), 1)
+    assert np.array_equal(pair[1].recv(0), numbered(8_000_000, 7))
+    sending.result()
+
+
+def test_a_receiver_stores_only_so_much_of_other_tags(pair, small_buffers):
+    sending = pair.submit(lambda: [pair[0].send(numbered(100_000), 1, tag) for tag in ("a", "a", "b")])
+    with pytest.raises(em.DeadlineError, match="next message has tag 'a' and the 1 MiB buffer"):
+        pair[1].recv(0, "b", timeout=1)
+    assert [len(pair[1].recv(0, tag)) for tag in "aba"] == [100_000] * 3
+    sending.result()
+
+
+@pytest.mark.parametrize("length", [3, 3_000_000])
+def test_closing_delivers_what_was_sent_even_if_nobody_is_receiving_yet(pair, length):
+    for world in pair.groups:
+        world.send(numbered(length), 1 - world.rank)
+    pair[0].send(8, 1)
+    pair[0].close()
+    assert_same_bits(pair[1].recv(0), numbered(length))
+    assert pair[1].recv(0) == 8
+    for call in (lambda: pair[1].recv(0), lambda: pair[1].send(1, 0)):
+        with pytest.raises(em.PeerLostError, match=r"rank 0 .* left the group") as caught:
+            call()
+        assert caught.value.ranks == (0,)
+
+
+def test_threads_receive_side_by_side(trio):
+    waiting = {(src, tag): trio.submit(trio[0].recv, src, tag) for src in (1, 2) for tag in range(4)}
+    for src, tag in reversed(waiting):
+        trio[src].send(10 * src + tag, 0, tag)
+        assert waiting[src, tag].result() == 10 * src + tag
+
+
+def test_bad_arguments():
+    with thread_ranks(2) as ranks:
+        for call, reason in [
+            (lambda: ranks[0].send(np.ones(1), 2), "dst must be a rank from 0 to 1"),
+            (lambda: ranks[0].send(np.ones(1), True), "dst must be"),
+            (lambda: ranks[0].recv(-1), "src must be"),
+            (lambda: ranks[0].send(np.ones(1), 1, tag=1.5), "a tag is"),
+            (lambda: ranks[0].send(np.ones(1), 1, tag=1 << 63), "a tag is"),
+            (lambda: ranks[0].send(np.array(["a"]), 1), "dtype <U1 is not supported"),
+            (lambda: ranks[0].recv(1, timeout="soon"), "timeout must be"),
+            (lambda: ranks[0].recv(1, out=[0]), "out must be"),
+        ]:
+            with pytest.raises(em.InvalidArgumentError, match=reason):
+                call()

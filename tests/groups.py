@@ -1,0 +1,59 @@
+"""Groups whose ranks are threads of the test's process. Their sockets and shared memory are real."""
+
+import contextlib
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+
+from eagermesh.collectives.dialler import Dialler
+from eagermesh.collectives.endpoint import Card, Endpoint
+from eagermesh.collectives.mesh import Member, Mesh
+from eagermesh.collectives.topology import Limits
+from eagermesh.core.deadline import Deadline
+
+# With these, arrays of a few hundred bytes are cut into many chunks, and groups of three count as large.
+TINY = Limits(attached_in_memory=32, attached_on_sockets=32, piece=64, chunk=256, shortest_piece=48, flat_ranks=2)
+
+
+class Unwatched:
+    def watch(self, peer, on_silence):
+        return lambda: None
+
+
+class Ranks:
+    def __init__(self, groups, pool):
+        self.groups, self._pool = groups, pool
+
+    def __getitem__(self, rank):
+        return self.groups[rank]
+
+    def submit(self, function, *args, **kwargs):
+        return self._pool.submit(function, *args, **kwargs)
+
+    def each(self, function):
+        """Runs function(group) on every rank at once."""
+        return [future.result() for future in [self.submit(function, group) for group in self.groups]]
+
+    def errors(self, function):
+        return [future.exception() for future in [self.submit(function, group) for group in self.groups]]
+
+
+@contextlib.contextmanager
+def thread_ranks(size, transport="auto", limits=None, timeout=20):
+    """`transport` may be a list, with one for each rank."""
+    token = secrets.token_hex()
+    transports = [transport] * size if isinstance(transport, str) else transport
+    with ThreadPoolExecutor(4 * size) as pool, contextlib.ExitStack() as cleanup:
+        endpoints = [cleanup.enter_context(contextlib.closing(Endpoint("127.0.0.1", token))) for _ in range(size)]
+        meshes = [
+            cleanup.enter_context(contextlib.closing(Mesh(endpoint, Dialler(token, its), Unwatched(), limits)))
+            for endpoint, its in zip(endpoints, transports, strict=True)
+        ]
+        members = [
+            Member(f"/job:worker/replica:0/task:{rank}", Card("127.0.0.1:0", endpoint.port, endpoint.incarnation))
+            for rank, endpoint in enumerate(endpoints)
+        ]
+        forming = [
+            pool.submit(mesh.form_group, "test", members, rank, Deadline(timeout), timeout)
+            for rank, mesh in enumerate(meshes)
+        ]
+        yield Ranks([future.result() for future in forming], pool)
