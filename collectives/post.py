@@ -45,8 +45,8 @@ class Post:
             self._outboxes[dst].send(envelope.encode(), value.array, lambda: self._check_send(title, dst, deadline))
         except Error:
             raise
-        except ConnectionError as error:
-            raise self._explain_broken_link(title, dst, error) from None
+        except ConnectionError as broken:
+            raise self._explain_broken_link(title, dst, broken) from None
 
     def receive(self, src: Any, tag: Any, out: Any, timeout: Any) -> Any:
         src = checked_rank(src, self._size, "src")

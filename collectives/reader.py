@@ -55,9 +55,9 @@ class Reader:
                     self._stage = _Stage(Transfer(np.empty(Envelope.bytes_after(fixed), np.uint8)), fixed)
                     continue
                 self.held_up = envelope = Envelope.decode(fixed, transfer.parts[0])
-                if (array := place(self.source, envelope)) is None:
+                if (memory := place(self.source, envelope)) is None:
                     break
-                self._stage, self.held_up = _Stage(Transfer(array, np.empty(1, np.uint8)), fixed, envelope), None
+                self._stage, self.held_up = _Stage(Transfer(memory, np.empty(1, np.uint8)), fixed, envelope), None
         except ConnectionError as error:
             self.ended = str(error)
         return moved

@@ -72,7 +72,7 @@ class Session:
             self.owes_opening = self.in_step = False
             records = self._engine.run(call, tuple(inputs), tuple(outputs), continues)
             self._only_exchange = None if continues or records else (call, inputs, outputs)
-        statements = records and [Statement(Signature.decode(said), attached) for said, attached in records]
+        statements = [Statement(Signature.decode(said), attached) for said, attached in records or ()]
         self.in_step = True
         return statements or None
 

@@ -46,9 +46,9 @@ def share(
                 mine["rings"] = cleanup.enter_context(reserved_file("rings", _segment_bytes(neighbours))).fileno()
             except OSError as error:
                 objection = f"shared memory cannot be reserved: {error}"
-        offer = {"pid": os.getpid(), "address": nonce.ctypes.data, "nonce": nonce.tobytes().hex(), "files": list(mine)}
+        own = {"pid": os.getpid(), "address": nonce.ctypes.data, "nonce": nonce.tobytes().hex(), "files": list(mine)}
         socket.send_fds(sock, [b"+"], list(mine.values()))
-        sock.sendall(encode_note({**offer, "objection": objection}))
+        sock.sendall(encode_note({**own, "objection": objection}))
 
         await_peer()
         descriptors = socket.recv_fds(sock, 1, 2)[1]

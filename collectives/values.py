@@ -67,9 +67,9 @@ class Destination:
     """An `out=` argument."""
 
     def __init__(self, out: Any) -> None:
+        self._out: Any = out
         if not isinstance(out, np.ndarray | TensorLike):
             raise InvalidArgumentError(f"out must be an array or a tensor, not {type(out).__name__}")
-        self._out: Any = out
         self._view = np.asarray(out) if isinstance(out, np.ndarray) else None
         if self._view is not None and not self._view.flags.writeable:
             raise InvalidArgumentError("out is read-only")
