@@ -42,7 +42,7 @@ lint: $(INSTALLED)
 	@rm -rf $(TREE) && mkdir -p $(TREE)/eagermesh
 	@ln -s $(addprefix ../../../,$(LAYERS) $(wildcard api/*.py) api/py.typed) $(TREE)/eagermesh/
 	cd $(TREE) && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy --package eagermesh
-	cd $(TREE) && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+	cd $(TREE) && ../../$(BIN)/lint-imports --no-cache --no-logo ../../pyproject.toml
 
 # The generator installs its own tools, under build/.
 protos: | $(BIN)/python

@@ -116,6 +116,7 @@ def test_two_launchers_at_once_do_not_mix_and_keep_their_tokens_out_of_sight(job
     assert tokens[0] != tokens[1]
 
 
+@pytest.mark.slow
 def test_a_failure_stops_the_rest_by_force_if_need_be(job):
     source = """
         signal.signal(signal.SIGTERM, lambda *_: print("asked to stop"))
@@ -135,7 +136,7 @@ def test_a_failure_stops_the_rest_by_force_if_need_be(job):
     ("failure", "status", "ending"),
     [
         ("atexit.register(time.sleep, 0.5); raise ValueError('bad batch')", 1, "ValueError: bad batch\n"),
-        ("time.sleep(2); sys.exit(3)", 3, "exited with status 3\n"),
+        pytest.param("time.sleep(2); sys.exit(3)", 3, "exited with status 3\n", marks=pytest.mark.slow),
         ("os.kill(os.getpid(), signal.SIGKILL)", 137, "signal 9 (Killed)\n"),
     ],
 )
@@ -175,6 +176,7 @@ def test_output_that_cannot_be_written_is_an_error(job):
         assert b"No space left" in launcher.stderr.read()
 
 
+@pytest.mark.slow
 def test_a_reader_who_stalls_does_not_keep_the_job_from_stopping(job):
     source = """
         print(os.getpid())
