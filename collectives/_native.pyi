@@ -9,6 +9,7 @@ RING_HEAD_BYTES: int
 class Lane:
     pid: int
     error: int
+    window_bytes: int
     reading: bool
     writing: bool
     def __init__(self, socket: int, segment: int = -1, first: bool = False) -> None: ...
@@ -27,6 +28,7 @@ class Call:
         attaches: bool,
         streamed: bytes,
         direct: bytes,
+        always_direct: bool,
         dtype: int,
         reduction: int,
         ranks: int,
@@ -44,7 +46,6 @@ class Engine:
         group: int,
         lanes: tuple[Lane | None, ...],
         legs: tuple[Leg, ...],
-        reaches: bool,
         arena: tuple[int, int],
         on_wait: Callable[[bytes, float, Any, tuple[int, ...]], None],
         on_miss: Callable[..., Any],

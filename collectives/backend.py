@@ -16,7 +16,8 @@ if TYPE_CHECKING or IS_NATIVE:
 
     def make_call(signature: bytes, recipe: Recipe, dtype: int, reduction: int, ranks: int) -> Call:
         direct = recipe.direct.encode() if recipe.direct else b""
-        return Call(signature, recipe.attaches, recipe.streamed.encode(), direct, dtype, reduction, ranks)
+        streamed = recipe.streamed.encode()
+        return Call(signature, recipe.attaches, streamed, direct, recipe.always_direct, dtype, reduction, ranks)
 
 else:
     from eagermesh.collectives.portable_engine import Call, Engine

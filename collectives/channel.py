@@ -55,7 +55,6 @@ class Channel:
             zlib.crc32(f"{seat.key}/{label}".encode()),
             tuple(lanes.by_rank.get(rank) for rank in range(self._topology.size)),
             opening.legs_of(self._topology, self._roster.rank),
-            seat.survey.reaches,
             seat.arena.extent if seat.arena and uses_arena else (0, 0),
             self._on_wait,
             self._perform,

@@ -18,7 +18,8 @@ def choose(topology: Topology, size: int) -> Algorithm:
     On one host, a direct plan stands in for any answer but ATTACHED whenever the arrays can be reached.
     """
     limits, ranks = topology.limits, topology.size
-    if size * (ranks - 1) <= (limits.attached_in_memory if topology.one_host else limits.attached_on_sockets):
+    rounds_are_cheap = topology.window and size > ranks * limits.attached_per_rank
+    if size * (ranks - 1) <= limits.attached and not rounds_are_cheap:
         return Algorithm.ATTACHED
     if ranks > limits.flat_ranks and size < ranks * limits.shortest_piece:
         return Algorithm.DOUBLING

@@ -90,5 +90,5 @@ class Mesh:
 
 def solo_group(task: str, timeout: float) -> Group:
     roster = Roster(0, [task])
-    found = Survey(Topology((0,)), False, [0])
+    found = Survey(Topology((0,)), [0])
     return Group(Seat(task, roster, Monitor(roster), found, Lanes(), Lanes(), None, contextlib.ExitStack()), timeout)

@@ -40,11 +40,14 @@ def plan_pipeline(rank: int, stages: Stages, elements: Elements, chunk_length: i
         [spread for spread in stage if rank in spread.source.position or rank in spread.target.position]
         for stage in stages.spreads
     ]
-    whole = range(elements.length)
+    depth = len(merges) + len(spreads)
+    # Once every stage is busy, rounds differ only in their offsets. One of them is written, and repeated.
+    repeats = max(0, elements.length // chunk_length - depth)
+    whole = range(elements.length - repeats * chunk_length)
     chunks = [whole[start : start + chunk_length] for start in whole[::chunk_length]]
     holdings = [_Holding(INPUT, -chunk.start, elements.item_bytes) for chunk in chunks]
-    depth = len(merges) + len(spreads)
     for round_number in range(len(chunks) + depth - 1):
+        first_step = len(builder.plan.steps)
         # Later stages go first: they read scratch that earlier ones are about to fill with the next chunk.
         for stage in reversed(range(max(0, round_number - len(chunks) + 1), min(depth, round_number + 1))):
             index = round_number - stage
@@ -54,6 +57,8 @@ def plan_pipeline(rank: int, stages: Stages, elements: Elements, chunk_length: i
             else:
                 holdings[index] = builder.spread(spreads[stage - len(merges)], chunks[index], holdings[index])
         builder.end_round()
+        if repeats and round_number == depth - 1:
+            builder.plan.repeat_since(first_step, repeats, chunk_length * elements.item_bytes)
     return builder.plan
 
 

@@ -6,7 +6,7 @@ ranks and places, and know nothing of transports.
 """
 
 import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -19,6 +19,8 @@ class Space(IntEnum):
     OUTPUT = 1
     SCRATCH = 2
     ATTACHED = 3  # indexed by rank
+    OWN_WINDOW = 4  # memory that this rank shares with one peer, by that peer's rank
+    PEER_WINDOW = 5  # the same peer's own
 
 
 class Action(IntEnum):
@@ -49,6 +51,22 @@ class Step(NamedTuple):
     targets: Sequence[Place] = ()
     sources: Sequence[Place] = ()
 
+    def moved(self, offset: int) -> "Step":
+        targets, sources = (
+            [place.at(offset) if place.space <= Space.OUTPUT else place for place in places]
+            for places in (self.targets, self.sources)
+        )
+        return Step(self.action, self.peer, self.length, targets, sources)
+
+
+class Loop(NamedTuple):
+    """Keeps a plan short for an array of any length. Each repeat moves all later INPUT and OUTPUT places along."""
+
+    start: int = 0  # positions among the steps
+    stop: int = 0
+    repeats: int = 0
+    stride: int = 0
+
 
 INPUT, OUTPUT = Place(Space.INPUT), Place(Space.OUTPUT)
 
@@ -59,6 +77,8 @@ class Plan:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.scratch_bytes = 0
+        self.loop = Loop()
+        self._signals: Place | None = None
 
     def scratch(self, size: int) -> Place:
         place = Place(Space.SCRATCH, offset=self.scratch_bytes)
@@ -85,16 +105,30 @@ class Plan:
         """Ends a direct plan: tells the peers whose arrays this rank used, and waits for those that use its own."""
         visited = list(visited)
         self.steps += [Step(Action.CONFIRM, peer) for peer in visited]
-        signal = self.scratch(1)
-        for peer in visited:
-            self.send(peer, signal, 1)
-        for peer in visitors:
-            self.receive(peer, self.scratch(1), 1)
+        self.signal(visited, visitors)
+
+    def signal(self, told: Iterable[int], awaited: Iterable[int]) -> None:
+        """A round that only says how far this rank has come."""
+        self._signals = self._signals or self.scratch(2)
+        for peer in told:
+            self.send(peer, self._signals, 1)
+        for peer in awaited:
+            self.receive(peer, self._signals.at(1), 1)
         self.end_round()
+
+    def repeat_since(self, start: int, repeats: int, stride: int) -> None:
+        self.loop = Loop(start, len(self.steps), repeats, stride)
+
+    def unrolled(self) -> Iterator[Step]:
+        start, stop, repeats, stride = self.loop
+        yield from self.steps[:stop]
+        for repeat in range(1, repeats + 1):
+            yield from (step.moved(repeat * stride) for step in self.steps[start:stop])
+        yield from (step.moved(repeats * stride) for step in self.steps[stop:])
 
     def encode(self) -> bytes:
         """The form that the native module reads: int64 words."""
-        words = array.array("q", [self.scratch_bytes])
+        words = array.array("q", [self.scratch_bytes, *self.loop])
         for action, peer, length, targets, sources in self.steps:
             words.extend((action, peer, length, len(targets), len(sources)))
             for place in (*targets, *sources):
@@ -109,6 +143,7 @@ class Plan:
 class Recipe(NamedTuple):
     """What an algorithm hands to an engine."""
 
-    streamed: Plan  # moves bytes over lanes only
-    direct: Plan | None = None  # uses the peers' arrays in place, and is preferred if they can be reached
+    streamed: Plan  # moves bytes through lanes and their windows
+    direct: Plan | None = None  # uses the peers' arrays in place, and is preferred if they are all shared arrays
+    always_direct: bool = False  # or even if they are not
     attaches: bool = False  # this rank's inputs travel with its record

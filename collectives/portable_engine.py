@@ -40,7 +40,6 @@ class Engine:
         group: int,
         lanes: Sequence[Any],
         legs: Sequence[Leg],
-        reaches: bool,
         arena: tuple[int, int],
         on_wait: Callable[[bytes, float, object, tuple[int, ...]], None],
         on_miss: Callable[..., Any],
@@ -143,7 +142,7 @@ class Engine:
             return found
 
         queues: dict[tuple[int, int], deque[memoryview]] = {}
-        for step in call.recipe.streamed.steps:
+        for step in call.recipe.streamed.unrolled():
             match step.action:
                 case Action.SEND | Action.RECEIVE:
                     event = select.POLLOUT if step.action is Action.SEND else select.POLLIN

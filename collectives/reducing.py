@@ -11,13 +11,18 @@ from eagermesh.collectives.topology import Topology
 
 
 def all_reduce(topology: Topology, rank: int, elements: Elements) -> Recipe:
-    algorithm = choose(topology, elements.length * elements.item_bytes)
+    size = elements.length * elements.item_bytes
+    algorithm = choose(topology, size)
     if algorithm is Algorithm.ATTACHED:
         return Recipe(_reduce_attached(topology, range(elements.length), elements), attaches=True)
-    stages = _all_reduce_stages(topology, algorithm)
-    streamed = plan_pipeline(rank, stages, elements, topology.chunk_bytes // elements.item_bytes)
+    if topology.window and algorithm is Algorithm.FLAT:
+        streamed = _reduce_in_windows(topology, rank, elements)
+    else:
+        stages = _all_reduce_stages(topology, algorithm)
+        streamed = plan_pipeline(rank, stages, elements, topology.chunk_bytes // elements.item_bytes)
     everyone = [rank, *topology.peers_of(rank)]
-    return Recipe(streamed, _reduce_slice(topology, rank, elements, everyone) if topology.direct else None)
+    direct = _reduce_slice(topology, rank, elements, everyone) if topology.direct else None
+    return Recipe(streamed, direct, topology.reaches and size > topology.limits.windowed)
 
 
 def _reduce_attached(topology: Topology, part: range, elements: Elements) -> Plan:
@@ -27,6 +32,40 @@ def _reduce_attached(topology: Topology, part: range, elements: Elements) -> Pla
     else:
         depths = enumerate(leaf_depths(topology.size))
         plan.reduce([OUTPUT], [Place(Space.ATTACHED, rank, offset, depth=depth) for rank, depth in depths], len(part))
+    return plan
+
+
+def _reduce_in_windows(topology: Topology, rank: int, elements: Elements) -> Plan:
+    """Each rank lays out a slice for each peer, who reduces it where it lies. A window's halves take turns."""
+    plan, peers, team = Plan(), topology.peers_of(rank), Team(range(topology.size))
+    half, item_bytes = min(topology.window // 2, topology.limits.window_piece), elements.item_bytes
+    chunk_length = half // item_bytes * topology.size
+    repeats = max(0, elements.length // chunk_length - 3) // 2  # of turns 1 and 2, which use both halves
+    whole = range(elements.length - 2 * repeats * chunk_length)
+    depths = leaf_depths(topology.size)
+
+    def span(chunk: range, owner: int) -> tuple[int, int]:
+        part = team.slice_of(owner, len(chunk))
+        return (chunk.start + part.start) * item_bytes, len(part) * item_bytes
+
+    previous, starts = range(0), []
+    for turn, start in enumerate([*whole[::chunk_length], len(whole)]):
+        starts.append(len(plan.steps))
+        chunk, here, there = whole[start : start + chunk_length], turn % 2 * half, (turn + 1) % 2 * half
+        for peer in peers:
+            offset, size = span(chunk, peer)
+            plan.copy(Place(Space.OWN_WINDOW, peer, here), INPUT.at(offset), size)
+        plan.signal(peers, peers)
+        for peer in peers:
+            offset, size = span(previous, peer)
+            plan.copy(OUTPUT.at(offset), Place(Space.OWN_WINDOW, peer, there), size)
+        offset, size = span(chunk, rank)
+        places = [INPUT.at(offset) if each == rank else Place(Space.PEER_WINDOW, each, here) for each in team.ranks]
+        sources = [place._replace(depth=depth) for place, depth in zip(places, depths, strict=True)]
+        plan.reduce([OUTPUT.at(offset), *(places[peer] for peer in peers)], sources, size // item_bytes)
+        previous = chunk
+        if repeats and turn == 2:
+            plan.repeat_since(starts[1], repeats, 2 * chunk_length * item_bytes)
     return plan
 
 

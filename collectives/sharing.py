@@ -74,7 +74,7 @@ def _segment_bytes(neighbours: int) -> int:
     from eagermesh.collectives._native import RING_HEAD_BYTES
 
     share_of_each = 1 << (_RINGS_OF_A_RANK // neighbours).bit_length() - 1
-    return 2 * (RING_HEAD_BYTES + max(_SMALLEST_RING, min(_LARGEST_RING, share_of_each)))
+    return 2 * (RING_HEAD_BYTES + 2 * max(_SMALLEST_RING, min(_LARGEST_RING, share_of_each)))
 
 
 def _attach(

@@ -19,7 +19,6 @@ log = logging.getLogger("eagermesh")
 
 class Survey(NamedTuple):
     topology: Topology
-    reaches: bool  # every rank can read and write every other's ordinary memory
     local_ranks: list[int]  # on this machine, whatever their transport
 
 
@@ -31,6 +30,7 @@ def survey(linker: Linker, monitor: Monitor, lanes: Lanes, limits: Limits, deadl
         "machine": _machine(),
         "host": min([roster.rank, *lanes.shared]),
         "reaches": shares_with_all and all(each.reaches for each in shared),
+        "window": min((each.lane.window_bytes for each in shared), default=0) if shares_with_all else 0,
         "arenas": shares_with_all and all(each.has_arena for each in shared),
     }
     monitor.tell(own)
@@ -43,7 +43,8 @@ def survey(linker: Linker, monitor: Monitor, lanes: Lanes, limits: Limits, deadl
             monitor.changed.wait(POLL_SECS)
     profiles = [monitor.profiles.get(rank, own) for rank in range(len(roster.tasks))]
     reaches, arenas = (all(profile[power] for profile in profiles) for power in ("reaches", "arenas"))
-    topology = Topology(tuple(profile["host"] for profile in profiles), reaches or arenas, limits)
+    window = min(profile["window"] for profile in profiles)
+    topology = Topology(tuple(profile["host"] for profile in profiles), reaches or arenas, reaches, window, limits)
     _report_fallbacks(roster.rank, lanes)
     if roster.rank == 0 and shares_with_all and not reaches:
         log.warning(
@@ -51,7 +52,7 @@ def survey(linker: Linker, monitor: Monitor, lanes: Lanes, limits: Limits, deadl
             "through shared memory; arrays from Group.empty do not"
         )
     local_ranks = [rank for rank, profile in enumerate(profiles) if profile["machine"] == own["machine"]]
-    return Survey(topology, reaches, local_ranks)
+    return Survey(topology, local_ranks)
 
 
 def _report_fallbacks(rank: int, lanes: Lanes) -> None:

@@ -8,9 +8,11 @@ from functools import cached_property
 class Limits:
     """The sizes at which algorithms change. Tests shrink them, so that small arrays take every path."""
 
-    attached_in_memory: int = 16 << 10  # bytes that a rank may receive with the opening
-    attached_on_sockets: int = 128 << 10
-    piece: int = 256 << 10  # bytes for one peer in one round of a pipeline
+    attached: int = 128 << 10  # bytes that a rank may receive with the opening
+    attached_per_rank: int = 1 << 10  # and send, on one host, where a further round costs little in a small group
+    piece: int = 512 << 10  # bytes for one peer in one round of a pipeline
+    window_piece: int = 64 << 10  # the same through windows, where it should stay in the second-level cache
+    windowed: int = 32 << 20  # up to here, two copies through a window beat a system call that pins every page
     chunk: int = 4 << 20  # bytes of the array in one round of a pipeline
     shortest_piece: int = 32 << 10  # below this, fewer messages matter more than fewer rounds
     flat_ranks: int = 8  # a group up to this size may send to every peer at once
@@ -19,7 +21,9 @@ class Limits:
 @dataclass(frozen=True, eq=False)
 class Topology:
     hosts: tuple[int, ...]  # for each rank, the lowest rank that it shares memory with
-    direct: bool = False  # ranks can use each other's arrays: all of them, or at least those from `empty`
+    direct: bool = False  # ranks can use each other's arrays, at least those from `empty`
+    reaches: bool = False  # all of them, by system call
+    window: int = 0  # bytes in each window, if every pair has them
     limits: Limits = field(default_factory=Limits)
 
     @property

@@ -1,6 +1,7 @@
 /* Reads a call's plans, and checks all that can be checked before there are arrays. */
 #include "call.h"
 
+#define OUTLINE_WORDS (sizeof(Outline) / sizeof(int64_t))
 #define STEP_WORDS 5
 #define PLACE_WORDS (sizeof(Place) / sizeof(int64_t))
 #define LONGEST_SPAN (INT64_C(1) << 56)
@@ -34,7 +35,7 @@ static bool is_step(const Step *step, const Arithmetic *arithmetic, bool direct)
     for (int i = 0; i < step->target_count + step->source_count; i++) {
         const Place *place = step->targets + i;
         if (!is_place(place, arithmetic->ranks, direct && !local_only) ||
-            (i < step->target_count && place->space != OUTPUT && place->space != SCRATCH))
+            (i < step->target_count && (place->space == INPUT || place->space == ATTACHED)))
             return false;
     }
     bool has_peer = step->peer >= 0 && step->peer < arithmetic->ranks;
@@ -91,6 +92,20 @@ static bool read_steps(Plan *plan, const int64_t *word, const int64_t *end, cons
     return word == end && round_start == plan->count;
 }
 
+static bool between_rounds(const Plan *plan, int64_t position)
+{
+    return position >= 0 && position <= plan->count && (!position || plan->steps[position - 1].action > RECEIVE);
+}
+
+static bool read_outline(Plan *plan, const Outline *outline)
+{
+    plan->outline = *outline;
+    return outline->scratch_bytes >= 0 && outline->scratch_bytes < LONGEST_SPAN && outline->repeats >= 0 &&
+           outline->stride >= 0 && outline->repeats <= (outline->stride ? LONGEST_SPAN / outline->stride : 0) &&
+           outline->loop_start <= outline->loop_stop && between_rounds(plan, outline->loop_start) &&
+           between_rounds(plan, outline->loop_stop);
+}
+
 static int read_plan(Plan *plan, PyObject *words, const Arithmetic *arithmetic, bool direct)
 {
     size_t count = PyBytes_GET_SIZE(words) / sizeof(int64_t);
@@ -100,11 +115,10 @@ static int read_plan(Plan *plan, PyObject *words, const Arithmetic *arithmetic, 
     int *latest = PyMem_Calloc(2 * arithmetic->ranks, sizeof(int));
     if (!plan->steps || !latest)
         PyErr_NoMemory();
-    else if (!count || *first < 0 || *first >= LONGEST_SPAN ||
-             !read_steps(plan, first + 1, first + count, arithmetic, direct, latest))
+    else if (count < OUTLINE_WORDS || !read_steps(plan, first + OUTLINE_WORDS, first + count, arithmetic, direct, latest))
         PyErr_Format(PyExc_ValueError, "step %d of the plan is malformed", plan->count);
-    else
-        plan->scratch_bytes = *first;
+    else if (!read_outline(plan, (const Outline *)first))
+        PyErr_Format(PyExc_ValueError, "the outline of the plan is malformed");
     PyMem_Free(latest);
     return PyErr_Occurred() ? -1 : 0;
 }
@@ -113,9 +127,9 @@ static PyObject *call_new(PyTypeObject *type, PyObject *args, PyObject *keywords
 {
     PyObject *signature, *streamed, *direct;
     Arithmetic arithmetic;
-    int attaches;
-    if (!PyArg_ParseTuple(args, "SpSSiii", &signature, &attaches, &streamed, &direct, &arithmetic.dtype,
-                          &arithmetic.reduction, &arithmetic.ranks))
+    int attaches, always_direct;
+    if (!PyArg_ParseTuple(args, "SpSSpiii", &signature, &attaches, &streamed, &direct, &always_direct,
+                          &arithmetic.dtype, &arithmetic.reduction, &arithmetic.ranks))
         return NULL;
     if (arithmetic.ranks < 1 || arithmetic.ranks > MOST_RANKS)
         return PyErr_Format(PyExc_ValueError, "a group has 1 to %d ranks", MOST_RANKS);
@@ -126,6 +140,7 @@ static PyObject *call_new(PyTypeObject *type, PyObject *args, PyObject *keywords
         return NULL;
     call->signature = Py_NewRef(signature);
     call->attaches = attaches;
+    call->always_direct = always_direct;
     call->arithmetic = arithmetic;
     if (read_plan(&call->streamed, streamed, &arithmetic, false) < 0 ||
         (PyBytes_GET_SIZE(direct) && read_plan(&call->direct, direct, &arithmetic, true) < 0))

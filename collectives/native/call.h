@@ -2,7 +2,7 @@
 #pragma once
 #include "reduce.h"
 
-enum { INPUT, OUTPUT, SCRATCH, ATTACHED, SPACE_COUNT };
+enum { INPUT, OUTPUT, SCRATCH, ATTACHED, OWN_WINDOW, PEER_WINDOW, SPACE_COUNT };
 enum { SEND, RECEIVE, AWAIT, COPY, REDUCE, CONFIRM, ACTION_COUNT };
 #define HERE (-1)
 
@@ -19,17 +19,22 @@ typedef struct {
 } Step;
 
 typedef struct {
+    int64_t scratch_bytes, loop_start, loop_stop, repeats, stride;
+} Outline;
+
+typedef struct {
     PyObject *words; /* the bytes that the places lie in */
     Step *steps;
     int count;
     int widest; /* the most transfers in a round, or places in a step */
-    size_t scratch_bytes;
+    Outline outline;
 } Plan;
 
 typedef struct {
     PyObject_HEAD
     PyObject *signature;
     bool attaches; /* the inputs travel with the header */
+    bool always_direct; /* or else only if every array is shared */
     Plan streamed, direct; /* the second has no words unless ranks may reach into each other's arrays */
     Arithmetic arithmetic;
 } Call;

@@ -19,6 +19,12 @@
 #include <stdint.h>
 #include <time.h>
 
+#if defined(__x86_64__) && defined(__GLIBC__)
+#define VECTORISED __attribute__((target_clones("avx2", "default")))
+#else
+#define VECTORISED
+#endif
+
 #define MICROSECOND INT64_C(1000)
 #define MILLISECOND INT64_C(1000000)
 
@@ -84,6 +90,17 @@ static inline bool takes_arguments(const char *function, Py_ssize_t given, Py_ss
     if (given != wanted)
         PyErr_Format(PyExc_TypeError, "%s takes %zd arguments, not %zd", function, wanted, given);
     return given == wanted;
+}
+
+/* copy.c. The two spans lie apart. */
+void copy_long(char *to, const char *from, size_t size);
+
+static inline void copy(char *to, const char *from, size_t size)
+{
+    if (size < 1024)
+        memcpy(to, from, size);
+    else
+        copy_long(to, from, size);
 }
 
 /* pool.c */

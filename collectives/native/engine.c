@@ -240,11 +240,11 @@ static int allocate_tables(Engine *engine)
 
 static PyObject *engine_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
-    int rank, reaches;
+    int rank;
     unsigned int group;
     unsigned long long arena, arena_bytes;
     PyObject *lanes, *legs, *on_wait, *on_miss, *on_failure;
-    if (!PyArg_ParseTuple(args, "iIO!O!p(KK)OOO", &rank, &group, &PyTuple_Type, &lanes, &PyTuple_Type, &legs, &reaches,
+    if (!PyArg_ParseTuple(args, "iIO!O!(KK)OOO", &rank, &group, &PyTuple_Type, &lanes, &PyTuple_Type, &legs,
                           &arena, &arena_bytes, &on_wait, &on_miss, &on_failure))
         return NULL;
     if (rank < 0 || rank >= PyTuple_GET_SIZE(lanes))
@@ -255,7 +255,6 @@ static PyObject *engine_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     engine->rank = rank;
     engine->size = PyTuple_GET_SIZE(lanes);
     engine->group = group;
-    engine->reaches = reaches;
     engine->arena = (char *)(uintptr_t)arena;
     engine->arena_bytes = arena_bytes;
     engine->lane_objects = Py_NewRef(lanes);

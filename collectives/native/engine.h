@@ -46,7 +46,6 @@ typedef struct {
     Lane **lanes; /* by rank, with NULL for this one */
     Leg *legs;
     int leg_count;
-    char reaches; /* every rank can read and write every other's ordinary memory */
     char *arena;
     size_t arena_bytes;
     PyObject *on_wait, *on_miss, *on_failure;
@@ -66,6 +65,7 @@ typedef struct {
     PyObject *timeout;
     Span *arrays[2]; /* inputs and outputs */
     int array_counts[2];
+    size_t shift; /* how far the plan's loop has moved along them */
     PyThreadState *thread; /* while the GIL is released */
     int64_t began, next_tick;
     const char *fault;

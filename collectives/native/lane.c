@@ -73,7 +73,7 @@ static size_t ring_write(Lane *lane, const struct iovec *parts, int count, size_
             for (; skip >= parts->iov_len; parts++)
                 skip -= parts->iov_len;
             piece = least(parts->iov_len - skip, length - filled);
-            memcpy(into + filled, (char *)parts->iov_base + skip, piece);
+            copy(into + filled, (char *)parts->iov_base + skip, piece);
         }
         atomic_store_explicit(&slot->length, length, memory_order_relaxed);
         atomic_store_explicit(&slot->sequence, ++lane->written.slots, memory_order_release);
@@ -97,7 +97,7 @@ static size_t ring_read(Lane *lane, char *into, size_t size)
             break;
         }
         size_t piece = least(length - at->within_frame, size - moved);
-        memcpy(into + moved, (in_body ? body(lane, lane->in, at->bytes) : slot->bytes) + at->within_frame, piece);
+        copy(into + moved, (in_body ? body(lane, lane->in, at->bytes) : slot->bytes) + at->within_frame, piece);
         moved += piece;
         if ((at->within_frame += piece) == length)
             *at = (Position){at->slots + 1, at->bytes + (in_body ? round_up(length, 128) : 0), 0};
@@ -198,7 +198,7 @@ static void release(Lane *lane)
     if (lane->socket >= 0)
         close(lane->socket);
     if (lane->segment)
-        munmap(lane->segment, 2 * (RING_HEAD_BYTES + lane->ring_bytes));
+        munmap(lane->segment, 2 * half_segment(lane->ring_bytes));
     if (lane->arena)
         munmap(lane->arena, lane->arena_bytes);
     lane->socket = -1;
@@ -220,8 +220,9 @@ static int attach_rings(Lane *lane, int segment, bool first)
     char *start = map_whole(segment, &size);
     if (!start)
         return -1;
-    size_t ring_bytes = size / 2 - RING_HEAD_BYTES;
-    if (size % 2 || size < 2 * (RING_HEAD_BYTES + 2 * LONGEST_FRAME) || (ring_bytes & (ring_bytes - 1))) {
+    size_t ring_bytes = (size / 2 - RING_HEAD_BYTES) / 2;
+    if (size < 2 * half_segment(2 * LONGEST_FRAME) || size != 2 * half_segment(ring_bytes) ||
+        (ring_bytes & (ring_bytes - 1))) {
         munmap(start, size);
         PyErr_Format(PyExc_OSError, "a segment of %zu bytes does not hold two rings", size);
         return -1;
@@ -303,6 +304,7 @@ static PyMethodDef methods[] = {
 
 static PyMemberDef members[] = {
     {"pid", T_INT, offsetof(Lane, pid)},
+    {"window_bytes", T_PYSSIZET, offsetof(Lane, ring_bytes), READONLY},
     {"error", T_INT, offsetof(Lane, error), READONLY},
     {"reading", T_BOOL, offsetof(Lane, reading)},
     {"writing", T_BOOL, offsetof(Lane, writing)},

@@ -2,7 +2,8 @@
  *
  * A ring carries frames. Each frame has a slot, whose sequence number is written last. A short frame lies in its
  * slot, so that it costs the reader one cache miss; a longer one lies in the ring's body. The socket of a pair
- * of rings is only a bell that wakes a sleeping peer. */
+ * of rings is only a bell that wakes a sleeping peer. After each ring lies a window of the same size, which plans
+ * use as they like. */
 #pragma once
 #include "common.h"
 
@@ -65,6 +66,10 @@ typedef struct {
 } Lane;
 
 extern PyTypeObject LaneType;
+
+static inline size_t half_segment(size_t ring_bytes) { return RING_HEAD_BYTES + 2 * ring_bytes; }
+
+static inline char *window_of(const Lane *lane, Ring *ring) { return (char *)ring + RING_HEAD_BYTES + lane->ring_bytes; }
 
 /* These never block. They return the bytes moved, and set `ended` when no more can be. */
 size_t lane_write(Lane *lane, const struct iovec *parts, int count, size_t skip);

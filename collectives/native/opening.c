@@ -30,8 +30,8 @@ static bool write_own_record(Engine *engine)
         memset(next + padded - 16, 0, 16);
     memcpy(next, PyBytes_AS_STRING(call->signature), signature_size);
     next += padded;
-    for (int i = 0; call->attaches && i < counts[INPUT]; i++)
-        next = mempcpy(next, engine->arrays[INPUT][i].start, engine->arrays[INPUT][i].size);
+    for (int i = 0; call->attaches && i < counts[INPUT]; next += engine->arrays[INPUT][i++].size)
+        copy(next, engine->arrays[INPUT][i].start, engine->arrays[INPUT][i].size);
     if (call->direct.words) {
         Exposure *exposure = mempcpy(next, (uint32_t[]){counts[INPUT], counts[OUTPUT]}, 2 * sizeof(uint32_t));
         for (int space = INPUT; space <= OUTPUT; space++)

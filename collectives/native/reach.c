@@ -92,9 +92,9 @@ void make_private(char *start, size_t size)
     size_t page = sysconf(_SC_PAGESIZE), lead = (uintptr_t)start % page;
     start -= lead;
     size = round_up(size + lead, page);
-    char *copy = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (copy == MAP_FAILED ||
-        mremap(memcpy(copy, start, size), size, size, MREMAP_MAYMOVE | MREMAP_FIXED, start) == MAP_FAILED)
+    char *own = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (own == MAP_FAILED ||
+        mremap(memcpy(own, start, size), size, size, MREMAP_MAYMOVE | MREMAP_FIXED, start) == MAP_FAILED)
         Py_FatalError("eagermesh has no memory left to protect a shared array from a failed collective");
 }
 

@@ -2,12 +2,6 @@
 
 #include <math.h>
 
-#if defined(__x86_64__) && defined(__GLIBC__)
-#define VECTORISED __attribute__((target_clones("avx2", "default")))
-#else
-#define VECTORISED
-#endif
-
 /* An output is an input or lies apart from it, so no element depends on another. */
 #if defined(__clang__)
 #define EACH(i, count) _Pragma("clang loop vectorize(assume_safety)") for (size_t i = 0; i < (count); i++)
@@ -16,19 +10,27 @@
 #endif
 
 /* The tree is evaluated a tile at a time, so that its inner values never leave the first-level cache. */
-#define TILE_BYTES 4096
+#define TILE_BYTES 2048
 
-typedef void Combine(void *out, const void *left, const void *right, size_t count);
+typedef void Combine(void *out, void *also, const void *left, const void *right, size_t count);
 typedef void Convert(void *out, const void *in, size_t count);
 typedef void Divide(void *out, const void *in, size_t count, int ranks);
 
-#define COMBINE(name, T, value)                                                               \
-    VECTORISED static void name(void *out, const void *left, const void *right, size_t count) \
-    {                                                                                         \
-        EACH(i, count) {                                                                      \
-            T a = ((const T *)left)[i], b = ((const T *)right)[i];                            \
-            ((T *)out)[i] = (value);                                                          \
-        }                                                                                     \
+/* Writes the result twice. For one target, `also` is NULL. */
+#define COMBINE(name, T, value)                                                                           \
+    static inline T name##_of(T a, T b) { return (value); }                                               \
+    VECTORISED static void name(void *out, void *also, const void *left, const void *right, size_t count) \
+    {                                                                                                     \
+        const T *a = left, *b = right;                                                                    \
+        if (also) {                                                                                       \
+            EACH(i, count) {                                                                              \
+                T result = name##_of(a[i], b[i]);                                                         \
+                ((T *)out)[i] = result;                                                                   \
+                ((T *)also)[i] = result;                                                                  \
+            }                                                                                             \
+        } else {                                                                                          \
+            EACH(i, count) ((T *)out)[i] = name##_of(a[i], b[i]);                                         \
+        }                                                                                                 \
     }
 
 /* Unsigned arithmetic wraps, and gives the right bits for signed values too. */
@@ -76,7 +78,7 @@ COMBINE(either, uint8_t, (a != 0) | (b != 0))
                          : (C){lower_tie_##F(a.real, b.real), lower_tie_##F(a.imag, b.imag)};                     \
         return (a.real == b.real ? a.imag > b.imag : a.real > b.real) == upper ? a : b;                           \
     }                                                                                                             \
-    static void sum_##C(void *out, const void *a, const void *b, size_t count) { sum_##F(out, a, b, 2 * count); } \
+    COMBINE(sum_##C, C, canonical_##C(a.real + b.real, a.imag + b.imag))                                          \
     COMBINE(prod_##C, C, canonical_##C(a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real))     \
     COMBINE(min_##C, C, extreme_##C(a, b, false))                                                                 \
     COMBINE(max_##C, C, extreme_##C(a, b, true))                                                                  \
@@ -210,6 +212,7 @@ void reduce(const Arithmetic *arithmetic, const Operand *operands, int operand_c
     for (size_t first = 0, length; first < count; first += length) {
         length = least(count - first, TILE_BYTES >> __builtin_ctzl(wide_size));
         char *target = targets[0] + first * target_size, *root = narrows ? tiles[0] : target;
+        char *also = target_count > 1 && !divides && !narrows ? targets[1] + first * target_size : NULL;
         int top = 0;
         for (const Operand *operand = operands; operand < operands + operand_count; operand++) {
             const char *value = operand->start + first * (operand->partial ? wide_size : kernels->size);
@@ -221,7 +224,7 @@ void reduce(const Arithmetic *arithmetic, const Operand *operands, int operand_c
             while (top && depths[top - 1] == depth) {
                 top--;
                 char *into = --depth ? tiles[top] : root;
-                combine(into, pending[top], value, length);
+                combine(into, depth ? NULL : also, pending[top], value, length);
                 value = into;
             }
             pending[top] = value;
@@ -231,8 +234,8 @@ void reduce(const Arithmetic *arithmetic, const Operand *operands, int operand_c
             kernels->divide(root, root, length, arithmetic->ranks);
         if (narrows)
             kernels->narrow(target, root, length);
-        for (int other = 1; other < target_count; other++)
-            memcpy(targets[other] + first * target_size, target, length * target_size);
+        for (int other = also ? 2 : 1; other < target_count; other++)
+            copy(targets[other] + first * target_size, target, length * target_size);
     }
     leave_ieee_mode(mode);
 }

@@ -5,6 +5,7 @@
 #define STAGING_BYTES ((size_t)256 << 10)
 #define SHORTEST_BLOCK ((size_t)64 << 10)
 #define LONGEST_COPY ((size_t)4 << 20)
+#define PAGE 4096
 #define LONGEST_SEND ((size_t)1 << 20)
 
 /* A place made concrete. Memory that only a system call can reach has a lane, and `start` is then the peer's. */
@@ -53,6 +54,11 @@ static Span remote_span(const Engine *engine, const Place *place, Spot *spot)
     return lane->pid ? (Span){(char *)(uintptr_t)exposure->address, exposure->size} : (Span){0};
 }
 
+static Span window_span(const Lane *lane, bool own)
+{
+    return lane && lane->in ? (Span){window_of(lane, own ? lane->out : lane->in), lane->ring_bytes} : (Span){0};
+}
+
 static bool locate(Engine *engine, const Place *place, size_t size, Spot *spot)
 {
     Span span = {0};
@@ -63,11 +69,14 @@ static bool locate(Engine *engine, const Place *place, size_t size, Spot *spot)
         span = (Span){engine->scratch.start, engine->scratch.capacity};
     else if (place->space == ATTACHED && place->index < engine->size)
         span = attachment_of(engine, place->index);
+    else if (place->space >= OWN_WINDOW && place->index < engine->size)
+        span = window_span(engine->lanes[place->index], place->space == OWN_WINDOW);
     else if (place->space <= OUTPUT && place->index < engine->array_counts[place->space])
         span = engine->arrays[place->space][place->index];
-    if ((size_t)place->offset + size > span.size)
+    size_t offset = place->offset + (place->space <= OUTPUT ? engine->shift : 0);
+    if (offset + size > span.size)
         return fail(engine, "a step lies outside the memory that this rank or a peer supplied");
-    spot->start = span.start + place->offset;
+    spot->start = span.start + offset;
     return true;
 }
 
@@ -132,7 +141,7 @@ static bool run_copy(Engine *engine, const Step *step)
     for (size_t done = 0, size; done < step->length; done += size) {
         size = least(step->length - done, LONGEST_COPY);
         if (!to.lane && !from.lane)
-            memmove(to.start + done, from.start + done, size);
+            copy(to.start + done, from.start + done, size);
         else if (!(from.lane ? fetch(engine, to.start + done, &from, done, size)
                              : deliver(engine, &to, done, from.start + done, size)))
             return false;
@@ -141,6 +150,9 @@ static bool run_copy(Engine *engine, const Step *step)
     }
     return true;
 }
+
+/* Half a page from the other address, where the kernel's copy between them is at its fastest (see copy.c). */
+static char *opposite(char *page, const char *other) { return page + (((uintptr_t)other + PAGE / 2) % PAGE); }
 
 /* Each block is fetched, reduced and delivered while it is still in cache. */
 static bool run_reduce(Engine *engine, const Step *step)
@@ -165,7 +177,7 @@ static bool run_reduce(Engine *engine, const Step *step)
     if (staged || !any_near) {
         block = STAGING_BYTES / (staged ? staged : 1) / SHORTEST_BLOCK * SHORTEST_BLOCK;
         block = block ? block : SHORTEST_BLOCK;
-        if (!reserve(engine, &engine->staging, (staged + 1) * block))
+        if (!reserve(engine, &engine->staging, (staged + 1) * (block + PAGE)))
             return false;
     }
 
@@ -179,16 +191,17 @@ static bool run_reduce(Engine *engine, const Step *step)
             operands[i] = (Operand){sources[i].start + first * size, place->depth, place->partial};
             if (!sources[i].lane)
                 continue;
-            if (!fetch(engine, stage, &sources[i], first * size, count * size))
+            char *into = opposite(stage, operands[i].start);
+            if (!fetch(engine, into, &sources[i], first * size, count * size))
                 return false;
-            operands[i].start = stage;
-            stage += block;
+            operands[i].start = into;
+            stage += block + PAGE;
         }
         for (int i = 0; i < step->target_count; i++)
             if (!targets[i].lane)
                 stores[store_count++] = targets[i].start + first * target_size;
         if (!store_count)
-            stores[store_count++] = stage;
+            stores[store_count++] = opposite(stage, targets->start + first * target_size);
         reduce(arithmetic, operands, step->source_count, stores, store_count, partial, count);
         for (int i = 0; i < step->target_count; i++)
             if (targets[i].lane && !deliver(engine, &targets[i], first * target_size, stores[0], count * target_size))
@@ -207,16 +220,9 @@ static bool confirm(Engine *engine, int rank)
     return peer_is_present(lane) || lose(engine, rank);
 }
 
-bool run_plan(Engine *engine)
+static bool run_steps(Engine *engine, const Step *round, const Step *end)
 {
-    const Call *call = engine->call;
-    bool direct = call->direct.words && (engine->reaches || all_arrays_are_shared(engine));
-    const Plan *plan = direct ? &call->direct : &call->streamed;
-    if (!reserve(engine, &engine->scratch, plan->scratch_bytes) ||
-        !reserve(engine, &engine->workspace, plan->widest * (sizeof(Spot) + sizeof(Operand) + sizeof(char *))))
-        return false;
-    const Step *round = plan->steps;
-    for (const Step *step = round; step < plan->steps + plan->count; step++) {
+    for (const Step *step = round; step < end; step++) {
         if (step->action == SEND || step->action == RECEIVE)
             continue;
         if (!(step->action == AWAIT    ? run_round(engine, round, step - round)
@@ -227,4 +233,24 @@ bool run_plan(Engine *engine)
         round = step + 1;
     }
     return true;
+}
+
+bool run_plan(Engine *engine)
+{
+    const Call *call = engine->call;
+    bool direct = call->direct.words && (call->always_direct || all_arrays_are_shared(engine));
+    const Plan *plan = direct ? &call->direct : &call->streamed;
+    const Outline *outline = &plan->outline;
+    const Step *loop_start = plan->steps + outline->loop_start, *loop_stop = plan->steps + outline->loop_stop;
+    engine->shift = 0;
+    if (!reserve(engine, &engine->scratch, outline->scratch_bytes) ||
+        !reserve(engine, &engine->workspace, plan->widest * (sizeof(Spot) + sizeof(Operand) + sizeof(char *))) ||
+        !run_steps(engine, plan->steps, loop_stop))
+        return false;
+    for (int64_t repeat = 0; repeat < outline->repeats; repeat++) {
+        engine->shift += outline->stride;
+        if (!run_steps(engine, loop_start, loop_stop))
+            return false;
+    }
+    return run_steps(engine, loop_stop, plan->steps + plan->count);
 }

@@ -1,0 +1,23 @@
+/* memcpy uses `rep movsb` from a few KiB up, which AMD processors run at a fifth of its speed when the two addresses
+ * are a few bytes apart within their pages. A large NumPy array and a page-aligned buffer always are. */
+#include "common.h"
+
+typedef char Vector __attribute__((vector_size(32), aligned(1), may_alias));
+
+VECTORISED static void copy_vectors(Vector *to, const Vector *from, size_t lines)
+{
+    for (; lines--; to += 2, from += 2) {
+        Vector low = from[0], high = from[1];
+        __asm__("" ::: "memory"); /* or the compiler turns the loop back into memcpy */
+        to[0] = low;
+        to[1] = high;
+    }
+}
+
+void copy_long(char *to, const char *from, size_t size)
+{
+    size_t lead = -(uintptr_t)to % 64, lines = (size - lead) / 64;
+    memcpy(to, from, 64);
+    copy_vectors((Vector *)(to + lead), (const Vector *)(from + lead), lines);
+    memcpy(to + size - 64, from + size - 64, 64);
+}
