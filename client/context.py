@@ -21,7 +21,7 @@ from eagermesh.core import forking, settings
 from eagermesh.core.addresses import split_address
 from eagermesh.core.cluster import ClusterSpec, Jobs, ServerDef, group_tasks, read_cluster_file
 from eagermesh.core.deadline import Deadline, checked_seconds
-from eagermesh.core.errors import AbortedError, ConfigError, PeerLostError
+from eagermesh.core.errors import AbortedError, AuthError, ConfigError, PeerLostError
 from eagermesh.server.eager_protocol import Failure
 
 
@@ -84,7 +84,7 @@ class Context:
         with contextlib.ExitStack() as on_failure:
             for worker in workers:
                 on_failure.callback(worker.close, Failure.of(AbortedError("connecting failed")))
-                worker.open()
+                _open_as_client(worker, token)
             on_failure.pop_all()
         self._devices.replace(own_task, workers)
         scopes.make_default(self._devices)
@@ -192,6 +192,18 @@ class Context:
             for task, address in server_def.cluster.tasks.items()
             if task != server_def.task
         ]
+
+
+def _open_as_client(worker: RemoteDevice, token: str | None) -> None:
+    try:
+        worker.open()
+    except AuthError as error:
+        if token:
+            raise
+        raise AuthError(
+            f"{worker.task} needs a token, and this client has none; pass token=, set EAGERMESH_TOKEN, "
+            "or connect with the LocalCluster itself or its cluster file"
+        ) from error
 
 
 def _seconds(value: float | None, name: str, default: float) -> float:

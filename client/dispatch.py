@@ -34,6 +34,8 @@ def dispatch(op: Op, operands: Sequence[Any], attrs: str = "", device: Device | 
 
 def host_array(value: Any, dtype: Any = None) -> Array:
     """A packed array, which may be the caller's own."""
+    if isinstance(value, np.ndarray) and hasattr(value, "filled"):  # naming MaskedArray would import numpy.ma
+        raise InvalidArgumentError("a masked array would lose its mask in a tensor; pass x.filled(value)")
     try:
         return packed(np.asarray(value, None if dtype is None else as_dtype(dtype)))
     except (ValueError, TypeError, OverflowError) as error:

@@ -29,7 +29,8 @@ class ParallelDevice(Device):
     _attracts_ops = True
 
     def __init__(self, components: Iterable[scopes.DeviceLike]) -> None:
-        if isinstance(components, str) or not (devices := tuple(map(scopes.find_device, components))):
+        listed = isinstance(components, Iterable) and not isinstance(components, str)
+        if not listed or not (devices := tuple(map(scopes.find_device, components))):
             raise InvalidArgumentError(f"a parallel device needs a list of one or more devices, not {components!r}")
         if {type(device) for device in devices} not in ({RemoteDevice}, {LocalDevice}):
             raise InvalidArgumentError(

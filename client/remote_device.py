@@ -76,6 +76,8 @@ class RemoteDevice(Device):
         return handle
 
     def _read(self, handle: Handle) -> Array:
+        if handle.array is not None:  # the mirror in this process saves a fetch, and outlives the worker
+            return handle.array.copy()
         stream = self.open().stream
         array: Array = stream.wait(stream.request("fetch", handle.id), "a fetch")
         return array

@@ -21,6 +21,10 @@ from eagermesh.core.tensor_like import TensorLike
 Value: TypeAlias = "Tensor | npt.ArrayLike"
 
 _OPERAND_TYPES = (np.ndarray, np.generic, list, tuple, *SCALAR_TYPES)
+_ARITHMETIC = ("add", "subtract", "multiply", "divide", "pow", "matmul")
+_COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
+# What NumPy calls for `array + tensor` and the like.
+_OP_OF_UFUNC = {getattr(np, name): name for name in (*_ARITHMETIC, *_COMPARISONS)}
 
 
 def apply_op(name: str, /, *values: Any, **attrs: Any) -> list["Tensor"]:
@@ -64,7 +68,6 @@ class Tensor(TensorLike):
     """Make one with `asarray`. Only `numpy()` and conversions to Python values wait for a worker."""
 
     __slots__ = ("__weakref__", "_handle")
-    __array_priority__ = 100  # so that `array + tensor` is a tensor too
 
     def __init__(self, handle: Handle) -> None:
         if type(handle) is not Handle:
@@ -89,6 +92,11 @@ class Tensor(TensorLike):
 
     @property
     def device(self) -> Device:
+        return self._handle.device
+
+    @property
+    def backing_device(self) -> Device:
+        """The device that holds its bytes. On the CPU, that is the one whose op made it."""
         return self._handle.device
 
     @property
@@ -160,6 +168,14 @@ class Tensor(TensorLike):
             raise InvalidArgumentError("a tensor's values can be had only as a copy")
         return np.asarray(self.numpy(), dtype)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
+        """`array + tensor` is a tensor. All else works on fetched values, so `array += tensor` changes the array."""
+        if method == "__call__" and not options and ufunc in _OP_OF_UFUNC:
+            return apply_op(_OP_OF_UFUNC[ufunc], *inputs)[0]
+        if any(isinstance(target, Tensor) for target in (inputs[:1] if method == "at" else options.get("out", ()))):
+            raise InvalidArgumentError(f"numpy.{ufunc.__name__} cannot write into a tensor; assign the result instead")
+        return getattr(ufunc, method)(*map(_fetched, inputs), **{key: _fetched(x) for key, x in options.items()})
+
     def __bool__(self) -> bool:
         return bool(self._item())
 
@@ -176,6 +192,9 @@ class Tensor(TensorLike):
         if self.shape or self.dtype.kind not in "iu":
             raise TypeError(f"only an integer tensor with no dimensions is an index, and this is {self._handle.spec}")
         return operator.index(self._item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self._item(), spec) if spec else repr(self)
 
     def __copy__(self) -> "Tensor":
         return Tensor(self._handle)
@@ -205,3 +224,7 @@ class Tensor(TensorLike):
 
     def _rebind(self, array: Array) -> None:
         self._handle = self._beside(array)._handle
+
+
+def _fetched(value: Any) -> Any:
+    return value.numpy() if isinstance(value, Tensor) else value

@@ -136,8 +136,7 @@ class _Job:
     def _interruption(self) -> _Ending | None:
         if received := self._signals.received:
             return _Ending(128 + received[0], f"stopped by {signal.Signals(received[0]).name}")
-        gathering = self._rendezvous._gathering
-        if waiting := [rank for rank, task in enumerate(gathering.tasks) if gathering.is_waiting(task)]:
+        if waiting := self._rendezvous.waiting:
             for record in self._records:
                 if record.returncode == 0 and record.rank not in waiting:
                     return _Ending(

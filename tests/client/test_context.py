@@ -44,6 +44,8 @@ def test_connect_says_what_is_wrong(cluster):
         em.connect(3)
     with pytest.raises(em.AuthError):
         em.connect(cluster, token="another")
+    with pytest.raises(em.AuthError, match="this client has none; pass token="):
+        em.connect(cluster.spec)
     with pytest.raises(em.InvalidArgumentError, match="keep_alive_secs"):
         em.connect(cluster, keep_alive_secs=-1)
     with pytest.raises(em.ConfigError, match=f"{TASKS[0]}.*is {TASKS[2]}"):

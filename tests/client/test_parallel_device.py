@@ -111,6 +111,7 @@ def test_misuse_is_refused_at_the_call(ctx):
     for problem, misuse in {
         "one or more devices": lambda: em.ParallelDevice([]),
         "list of": lambda: em.ParallelDevice(T1),
+        "devices, not '/job": lambda: em.ParallelDevice(pair.components[0]),
         "all be workers": lambda: em.ParallelDevice([LOCAL, T1]),
         "needs 2 values": lambda: pair.pack([1]),
         r"int64\[1\], int64\[2\]": lambda: pair.pack([[1], [1, 2]]),

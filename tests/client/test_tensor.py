@@ -1,4 +1,5 @@
 import copy
+import operator
 import pickle
 
 import numpy as np
@@ -67,6 +68,7 @@ def test_conversions(device):
     assert (x.ndim, x.size, len(x), str(x.device)) == (2, 2, 1, device)
     assert (int(x[0, 1]), float(x[0, 0]), complex(x[0, 0]), bool(x[0, 0] > 3)) == (5, 2.0, 2 + 0j, False)
     assert [int(item) for item in x[0]] == np.asarray(x)[0].tolist() == [2, 5]
+    assert (f"{x[0, 1] / 3:.2f}", f"{x}") == ("1.67", repr(x))
     assert "abcdef"[x[0, 0]] == "c"
     with pytest.raises(em.InvalidArgumentError, match=r"shape \(1, 2\)"):
         bool(x)
@@ -95,3 +97,50 @@ def test_asarray_of_a_tensor_converts_and_moves_only_when_asked():
 def test_values_that_are_not_numeric_arrays_are_refused(value):
     with pytest.raises(em.InvalidArgumentError, match="cannot make a tensor"):
         em.asarray(value, device=T1)
+
+
+def test_a_masked_array_is_refused_rather_than_unmasked():
+    masked = np.ma.masked_array([1, 2], [False, True])
+    for use in (em.asarray, em.sum, em.asarray([3, 4], device=T1).__add__):
+        with pytest.raises(em.InvalidArgumentError, match="mask"):
+            use(masked)
+
+
+def test_the_backing_device_follows_the_op_and_not_the_mirrors():
+    x = em.asarray([1, 2], device=T1)
+    with em.device(T2):
+        y = -x
+    assert (x.backing_device, x.mirrors, y.backing_device) == (T1, (T2,), T2)
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "pow", "matmul", "lt", "le", "gt", "ge", "eq", "ne"])
+def test_an_array_on_the_left_of_an_operator_gives_a_tensor(name):
+    function, left, right = getattr(operator, name), np.array([1.0, 2.0, 4.0]), np.array([3.0, 2.0, 1.0])
+    for value in [left] if name == "matmul" else [left, left[1]]:
+        result = function(value, em.asarray(right, device=T1))
+        assert result.device == T1
+        assert_same(result, function(value, right))
+
+
+@on_each_device
+def test_an_array_is_changed_in_place_by_a_tensor(device):
+    weights = [np.array([10.0, 20.0]), np.array([30.0, 40.0])]
+    for weight in weights:
+        weight -= em.asarray([1.0, 2.0], device=device)
+    np.testing.assert_array_equal(weights, [[9, 18], [29, 38]])
+
+
+def test_numpy_reads_a_tensor_but_cannot_write_to_one():
+    x = em.asarray([4.0, 9.0], device=T1)
+    assert (np.sqrt(x).tolist(), np.sum(x), np.sum(x, where=x > 5)) == ([2, 3], 13, 9)
+    for write in (lambda: np.add(1, 2, out=x), lambda: np.add.at(x, [0], 1)):
+        with pytest.raises(em.InvalidArgumentError, match="cannot write into a tensor"):
+            write()
+
+
+def test_reading_uses_the_mirror_in_this_process(ctx):  # noqa: F811
+    x = em.asarray([1, 2], dtype=em.int8, device=T1)
+    x.to_device(LOCAL)
+    x.numpy()[:] = 0
+    assert_same(x, np.array([1, 2], "i1"))
+    assert counts(ctx, "bytes_to_client") == [0, 2, 0]
