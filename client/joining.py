@@ -81,7 +81,7 @@ def _meet_at_rank_0(server: Server, server_def: ServerDef, deadline: Deadline) -
 def _meet_at_rendezvous(server: Server, job: Rendezvous, deadline: Deadline) -> tuple[str, list[Card]]:
     with contextlib.ExitStack() as hosting:
         if job.hosted_here:
-            hosting.callback(RendezvousHost(job.size, server._token, job.address).close)
+            hosting.callback(RendezvousHost(job.size, server._token, job.address, server._bind).close)
         server.start()
         return Meeting(server, unplaced_tasks(job.size), deadline).attend("the rendezvous", job.address)
 

@@ -18,6 +18,7 @@ from eagermesh.protos import eager_pb2 as pb
 from eagermesh.protos import eager_pb2_grpc
 from eagermesh.server import channels
 from eagermesh.server.eager_protocol import OP_STREAM, Failure
+from eagermesh.server.tunnels import Tunnels
 
 KEEP_ALIVE_SECS = 600.0
 # A worker that takes longer still frees the context, after its keep-alive time.
@@ -39,8 +40,8 @@ class Lease:
     def __init__(self, task: str, address: str, terms: Terms, deadline: Deadline) -> None:
         """Waits for a worker that is not up yet."""
         self._context_id = terms.context_id
-        dialler = Dialler(terms.token, settings.transport())
         with contextlib.ExitStack() as parts:
+            dialler = Dialler(terms.token, settings.transport(), parts.enter_context(Tunnels(terms.token)))
             try:
                 channel = parts.enter_context(channels.open_channel(address, terms.token, deadline))
             except DeadlineError as error:

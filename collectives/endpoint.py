@@ -31,7 +31,7 @@ class Card:
     """All that a peer needs to reach one incarnation of a task."""
 
     address: str  # of its gRPC server, as host:port
-    data_port: int  # on the same host
+    data_port: int  # on the same host; 0 if it takes data by gRPC alone
     incarnation: str
 
     @property
@@ -50,18 +50,21 @@ def send_promptly(sock: socket.socket) -> None:
 
 
 class Endpoint:
-    """Checks each connection's token, then hands it to the handler of the service that its note names."""
+    """Checks each connection's token, then hands it to the handler of the service that its note names.
 
-    def __init__(self, host: str, token: str | None, port: int = 0) -> None:
+    With `port` None it listens nowhere, and serves only what it adopts.
+    """
+
+    def __init__(self, host: str, token: str | None, port: int | None = 0) -> None:
         self.incarnation = secrets.token_hex(handshake.INCARNATION_BYTES)
         self._token = token
         self._handlers: dict[str, Handler] = {}
         self._serving: dict[socket.socket, threading.Thread] = {}
         self._lock = threading.Lock()
         self._closed = False
-        self._listeners = [_listen(host, port)]
-        self.port: int = self._listeners[0].getsockname()[1]
-        if HAS_LOCAL_SOCKETS:
+        self._listeners = [] if port is None else [_listen(host, port)]
+        self.port: int = self._listeners[0].getsockname()[1] if self._listeners else 0
+        if HAS_LOCAL_SOCKETS and self._listeners:
             local = socket.socket(socket.AF_UNIX)
             local.bind(local_address(self.incarnation))
             local.listen(socket.SOMAXCONN)
@@ -145,6 +148,6 @@ class Endpoint:
 def _listen(host: str, port: int) -> socket.socket:
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+        return socket.create_server(address, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=host == "::")
     except OSError as error:
         raise ConfigError(f"cannot listen for data on {host} port {port}: {error}") from error

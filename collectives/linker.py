@@ -75,6 +75,7 @@ class Linker:
         with contextlib.ExitStack() as failing:
             for peer in sorted(peers):
                 if peer < rank:
+                    dialler.scout(self.cards[peer:rank], deadline)
                     with self._blaming(peer):
                         sock = dialler.dial(self.cards[peer], switchboard.SERVICE, deadline, label=labels[peer])
                     opened[peer] = failing.enter_context(sock)

@@ -52,6 +52,8 @@ def read_note(sock: socket.socket) -> dict[str, Any]:
 class TunnelSocket(socket.socket):
     """The near end of a connection that something in this process carries onward."""
 
+    failure: Exception | None = None  # why it never reached the other side
+
 
 def is_local(sock: socket.socket) -> bool:
     """Whether the other end is a process on this host, which can be sent descriptors."""

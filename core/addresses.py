@@ -26,6 +26,12 @@ def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
         return None
 
 
+def is_loopback(host: str) -> bool:
+    """Judged by its spelling alone."""
+    ip = as_ip(host)
+    return ip.is_loopback if ip else host.rstrip(".") == "localhost"
+
+
 def checked_address(value: object, field: str) -> str:
     """One spelling for each address, so that equal clusters compare equal."""
 

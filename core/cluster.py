@@ -1,18 +1,22 @@
 """What a cluster is, which task of it this process is, and the two texts that say so: TF_CONFIG and cluster files."""
 
 import json
+import logging
 import os
 import re
 import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 from eagermesh.core import settings
-from eagermesh.core.addresses import checked_address, split_address
+from eagermesh.core.addresses import checked_address, is_loopback, split_address
 from eagermesh.core.errors import ConfigError
+
+log = logging.getLogger("eagermesh")
 
 Jobs: TypeAlias = Mapping[str, Sequence[str]]
 
@@ -45,6 +49,10 @@ class ClusterSpec:
         for task, address in self.tasks.items():
             if split_address(address)[1] and owners.setdefault(address, task) != task:
                 raise ConfigError(f"{owners[address]} and {task} both have the address {address}; give each its own")
+        dialled = (address for job, listed in self._jobs.items() if job != "evaluator" for address in listed)
+        hosts = {is_loopback(host): host for host, _ in map(split_address, dialled)}
+        if len(hosts) == 2:
+            _warn_of_mixed_hosts(hosts[True], hosts[False])
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
@@ -153,6 +161,16 @@ def write_cluster_file(path: str | os.PathLike[str], spec: ClusterSpec, token: s
             Path(draft).unlink(missing_ok=True)
     except OSError as error:
         raise ConfigError(f"cannot write the cluster file {os.fspath(path)}: {error.strerror}") from None
+
+
+@lru_cache(maxsize=16)  # a cluster is rebuilt several times on the way to a group
+def _warn_of_mixed_hosts(loopback: str, other: str) -> None:
+    log.warning(
+        "the cluster mixes the loopback host %s with %s; unless all tasks are on one machine, "
+        "give each an address that the others can reach",
+        loopback,
+        other,
+    )
 
 
 def _checked_job(job: object, addresses: object) -> tuple[str, ...]:

@@ -5,13 +5,14 @@ import numbers
 import os
 import re
 
+from eagermesh.core.addresses import as_ip
 from eagermesh.core.errors import ConfigError
 
 STARTUP_TIMEOUT_SECS = 600.0
 CALL_TIMEOUT_SECS = 1800.0
 HEARTBEAT_TIMEOUT_SECS = 30.0
 MAX_TOKEN_BYTES = 4096
-TRANSPORTS = ("auto", "shm", "tcp")
+TRANSPORTS = ("auto", "shm", "tcp", "grpc")
 
 
 def variable(name: str) -> str | None:
@@ -45,6 +46,16 @@ def heartbeat_timeout() -> float:
 
 def data_port() -> int:
     return whole_number(variable("EAGERMESH_DATA_PORT") or 0, "EAGERMESH_DATA_PORT", 0, 65535)
+
+
+def bind() -> str | None:
+    """The IP address at which to listen, if it is not the one that peers dial."""
+    text = variable("EAGERMESH_BIND")
+    if text is None:
+        return None
+    if (ip := as_ip(text.strip("[]"))) is None:
+        raise ConfigError(f"EAGERMESH_BIND is {text!r}; use an IP address of this machine with no port, or 0.0.0.0")
+    return str(ip)
 
 
 def tf_config() -> str | None:

@@ -46,11 +46,14 @@ def _drop_sockets(addresses: set[tuple[str, int]]) -> None:
     """Copies left open would keep a dead parent's port bound and its connections up."""
     with open(os.devnull, "rb") as nothing:
         for descriptor in map(int, os.listdir("/dev/fd")):
-            if not addresses.isdisjoint(_ends_of(descriptor)):
+            ends = _ends_of(descriptor)
+            wildcards = [(ip, port) for _, port in ends[:1] for ip in ("0.0.0.0", "::")]
+            if not addresses.isdisjoint(ends + wildcards):
                 os.dup2(nothing.fileno(), descriptor, inheritable=False)  # gRPC still owns the number
 
 
 def _ends_of(descriptor: int) -> list[tuple[str, int]]:
+    """The local end comes first."""
     ends = []
     with contextlib.suppress(OSError):
         # The family is read from the descriptor. The flag stops a default timeout from changing its mode.

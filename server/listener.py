@@ -40,9 +40,11 @@ _HANDLER_KINDS: dict[str, Callable[..., Any]] = {
 }
 
 
-def own_ip(address: str, token: str | None, insecure: bool = False) -> str:
+def own_ip(address: str, token: str | None, insecure: bool = False, bind: str | None = None) -> str:
     """The IP address to bind in order to listen at `address`, if that is allowed and possible."""
     host, port = split_address(address)
+    if bind:
+        host, address = bind, f"{join_address(bind, port)} (from EAGERMESH_BIND)"
     try:
         ip = resolve(host)[0]
     except OSError as error:

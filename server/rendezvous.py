@@ -1,24 +1,16 @@
 """A known address at which tasks on port 0 learn each other's."""
 
-import logging
-import time
-from collections.abc import Callable
-
 from eagermesh.core import forking
 from eagermesh.core.addresses import join_address, split_address
-from eagermesh.core.cluster import ClusterSpec, task_name
+from eagermesh.core.cluster import task_name
 from eagermesh.core.deadline import Deadline
-from eagermesh.core.errors import DeadlineError
 from eagermesh.protos import coordination_pb2 as pb
 from eagermesh.server import event_loop
 from eagermesh.server.coordination import CoordinationService
 from eagermesh.server.gathering import Gathering
 from eagermesh.server.listener import Listener, own_ip
 
-log = logging.getLogger("eagermesh")
-
 JOB = "worker"
-POLL_SECS = 0.02
 DELIVERY_SECS = 5.0
 
 
@@ -29,12 +21,12 @@ def unplaced_tasks(size: int) -> dict[str, str]:
 class RendezvousHost:
     """Serves any number of joins, one after another, by `size` tasks."""
 
-    def __init__(self, size: int, token: str | None, address: str = "127.0.0.1:0") -> None:
+    def __init__(self, size: int, token: str | None, address: str = "127.0.0.1:0", bind: str | None = None) -> None:
         tasks = unplaced_tasks(size)
         self._token = token
         self._gathering = Gathering(pb.Description(task="the rendezvous", cluster=tasks), tasks)
         host, port = split_address(address)
-        self._listener = Listener(own_ip(address, token), port, token)
+        self._listener = Listener(own_ip(address, token, bind=bind), port, token)
         self._open = True
         forking.disable_in_child(self)
         self.address = join_address(host, self._listener.port)
@@ -54,23 +46,13 @@ class RendezvousHost:
             "EAGERMESH_TOKEN": self._token or "",
             "EAGERMESH_TOKEN_FILE": "",
             "EAGERMESH_DATA_PORT": "",
+            "EAGERMESH_BIND": "",
         }
 
     @property
     def waiting(self) -> set[int]:
         """The ranks that are in init() now, waiting for the rest."""
         return {rank for rank, task in enumerate(self._gathering.tasks) if self._gathering.is_waiting(task)}
-
-    def wait(self, deadline: Deadline, check: Callable[[], object] = lambda: None) -> ClusterSpec:
-        """The tasks' addresses, once all have come. `check` is called meanwhile, and raises to give up."""
-        while (roster := self._gathering.roster) is None:
-            check()
-            if deadline.expired:
-                raise DeadlineError(f"waited {deadline.seconds:g} s for {self._gathering.missing()} to start")
-            if deadline.report_due():
-                log.warning("still waiting, after %.0f s, for %s", deadline.elapsed, self._gathering.missing())
-            time.sleep(deadline.remaining(POLL_SECS))
-        return ClusterSpec({JOB: [card.address for card in roster.cards]})
 
     def close(self) -> None:
         """A roster that is on its way is delivered first."""

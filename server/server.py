@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import logging
 import threading
 from typing import Self
 
@@ -9,18 +10,20 @@ from eagermesh.collectives.dialler import Dialler
 from eagermesh.collectives.endpoint import Card, Endpoint
 from eagermesh.collectives.mesh import Mesh
 from eagermesh.core import forking, settings
-from eagermesh.core.addresses import join_address, split_address
+from eagermesh.core.addresses import is_loopback, join_address, split_address
 from eagermesh.core.cluster import ServerDef
 from eagermesh.core.errors import AbortedError, ConfigError
-from eagermesh.server import event_loop
 from eagermesh.server.coordination import CoordinationService
 from eagermesh.server.eager_service import EagerService
 from eagermesh.server.listener import Listener, own_ip
-from eagermesh.server.liveness import LivenessService, Watcher
+from eagermesh.server.liveness import LivenessService
+from eagermesh.server.tunnels import Tunnels, TunnelService
+
+log = logging.getLogger("eagermesh")
 
 
 class Server:
-    """Serves one task of a cluster, at that task's address alone.
+    """Serves one task of a cluster, at that task's address alone unless EAGERMESH_BIND gives another.
 
     `token` defaults to EAGERMESH_TOKEN. An address beyond loopback needs one, unless `insecure` is true.
     """
@@ -34,7 +37,9 @@ class Server:
         self._insecure = insecure
         self._heartbeat_timeout = settings.heartbeat_timeout()
         self._data_port = settings.data_port()
-        self._dialler = Dialler(self._token, settings.transport())
+        self._bind = settings.bind()
+        self._transport = settings.transport()
+        self._spans_hosts = len({split_address(address)[0] for address in server_def.cluster.tasks.values()}) > 1
         self._coordination = CoordinationService()
         self._lock = threading.RLock()  # a signal handler may call stop()
         self._running: contextlib.ExitStack | None = None
@@ -91,16 +96,21 @@ class Server:
     def _start(self, parts: contextlib.ExitStack) -> None:
         """Parts stop in the reverse order, so groups say goodbye before peers can find the server gone."""
         host, port = split_address(self._address)
-        ip = own_ip(self._address, self._token, self._insecure)
+        ip = own_ip(self._address, self._token, self._insecure, self._bind)
+        if is_loopback(ip) and not is_loopback(host) and self._spans_hosts and not self._bind:
+            log.warning("%s resolves to %s here, which other machines cannot reach; set EAGERMESH_BIND", host, ip)
         listener = self._listener = Listener(ip, port, self._token)
         parts.callback(listener.close)
         self._loop = listener.loop
-        self._endpoint = Endpoint(ip, self._token, self._data_port)
+        flushing = parts.enter_context(contextlib.ExitStack())  # once the endpoint's handlers have had their say
+        self._endpoint = Endpoint(ip, self._token, None if self._transport == "grpc" else self._data_port)
         parts.callback(self._endpoint.close)
+        tunnels = Tunnels(self._token, self._endpoint.incarnation)
+        tunnels.start()
+        flushing.callback(tunnels.close, flush=True)
+        self._dialler = Dialler(self._token, self._transport, tunnels)
         self._card = Card(join_address(host, listener.port), self._endpoint.port, self._endpoint.incarnation)
-        watcher = Watcher(self._loop, self._token, self._heartbeat_timeout)
-        parts.callback(lambda: event_loop.run(self._loop, watcher.close()))
-        self._mesh = Mesh(self._endpoint, self._dialler, watcher)
+        self._mesh = Mesh(self._endpoint, self._dialler, tunnels)
         self._address = self._card.address
         eager = EagerService(self)
         parts.callback(eager.close)
@@ -110,6 +120,7 @@ class Server:
                 "eagermesh.v1.Coordination": self._coordination.add_to,
                 "eagermesh.v1.Eager": eager.add_to,
                 "eagermesh.v1.Liveness": LivenessService(self._card.incarnation).add_to,
+                "eagermesh.v1.Tunnel": TunnelService(tunnels, self._endpoint).add_to,
             }
         )
         forking.disable_in_child(self)

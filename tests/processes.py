@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -80,12 +80,13 @@ class Tasks:
         assert not any(process.returncode for process in self._processes), self._report("a task failed")
         return [self.result(rank) for rank in range(len(self._processes))]
 
-    def _start(self, env: Mapping[str, str]) -> None:
+    def _start(self, env: Mapping[str, str], prefix: Sequence[str]) -> None:
         rank = len(self._processes)
+        command = [sys.executable, "-u", "-X", "faulthandler", "-m", __name__, str(self._folder), str(rank)]
         with open(self._folder / f"{rank}.out", "wb") as output:
             self._processes.append(
                 subprocess.Popen(
-                    [sys.executable, "-u", "-X", "faulthandler", "-m", __name__, str(self._folder), str(rank)],
+                    [*prefix, *command],
                     env={name: value for name, value in env.items() if value},
                     cwd=ROOT,
                     stdin=subprocess.DEVNULL,
@@ -119,9 +120,14 @@ class Tasks:
 
 @contextlib.contextmanager
 def start_tasks(
-    function: Callable[..., Any], size: int, *args: Any, env: Environment = None, timeout: float = 60
+    function: Callable[..., Any],
+    size: int,
+    *args: Any,
+    env: Environment = None,
+    timeout: float = 60,
+    prefix: Callable[[int], Sequence[str]] = lambda rank: (),
 ) -> Iterator[Tasks]:
-    """Tasks that are still running at the end of the block are killed."""
+    """Tasks that are still running at the end of the block are killed. `prefix` gives a command that execs a task."""
     from eagermesh.server.rendezvous import RendezvousHost  # not at the top, so that tasks import only what they use
 
     with (
@@ -133,7 +139,9 @@ def start_tasks(
         try:
             for rank in range(size):
                 extra = env(rank) if callable(env) else env or {}
-                tasks._start({"OPENBLAS_NUM_THREADS": "1", **os.environ, **rendezvous.environment(rank), **extra})
+                tasks._start(
+                    {"OPENBLAS_NUM_THREADS": "1", **os.environ, **rendezvous.environment(rank), **extra}, prefix(rank)
+                )
             yield tasks
         finally:
             tasks._kill()

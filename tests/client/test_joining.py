@@ -1,4 +1,5 @@
 import contextlib
+import hashlib
 import json
 import os
 import select
@@ -8,13 +9,14 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import eagermesh as em
 from eagermesh.client.joining import join
-from eagermesh.core.deadline import Deadline
 from eagermesh.server.rendezvous import RendezvousHost
 from tests.processes import free_addresses, run_tasks, start_tasks, wait_until
+from tests.reference import reduced
 
 NO_LAUNCHER = dict.fromkeys(["EAGERMESH_RANK", "EAGERMESH_SIZE", "EAGERMESH_RENDEZVOUS", "EAGERMESH_LAUNCHED"], "")
 
@@ -138,10 +140,8 @@ def test_a_rendezvous_reports_who_is_there_and_refuses_another_size(tasks_as_thr
     with contextlib.closing(RendezvousHost(2, "secret")) as host:
         early = start(1)
         wait_until(lambda: host.waiting == {1})
-        with pytest.raises(em.DeadlineError, match="for /job:worker/replica:0/task:0 to start"):
-            host.wait(Deadline(0))
         late = start(0)
-        assert host.wait(Deadline(30)) == early.result()[2].cluster == late.result()[2].cluster
+        assert early.result()[2].cluster == late.result()[2].cluster
         with pytest.raises(em.ConfigError, match="EAGERMESH_SIZE is 2 for the rendezvous but 3"):
             start(2, EAGERMESH_SIZE="3").result()
 
@@ -221,11 +221,23 @@ def test_an_idle_group_does_not_spin():
     assert max(run_tasks(cpu_share_while_idle, 2)) < 0.05
 
 
-def sum_ranks():
+LENGTHS = [3, 20_001, 1_200_007]
+
+
+def values_of(rank, length):
+    return np.random.default_rng([rank, length]).standard_normal(length, "f4")
+
+
+def digest(array):
+    return hashlib.sha256(array).hexdigest()
+
+
+def reduce_each_length():
     world = em.init()
-    return world.all_reduce(world.rank)
+    return [world.all_reduce(world.rank), *(digest(world.all_reduce(values_of(world.rank, n))) for n in LENGTHS)]
 
 
 @pytest.mark.slow
-def test_32_processes_form_a_group():
-    assert run_tasks(sum_ranks, 32, timeout=110) == [496] * 32
+def test_32_processes_form_a_group_and_reduce():
+    expected = [digest(reduced([values_of(rank, length) for rank in range(32)])) for length in LENGTHS]
+    assert run_tasks(reduce_each_length, 32, timeout=110) == [[496, *expected]] * 32

@@ -8,7 +8,6 @@ import socket
 import struct
 import sys
 
-import numpy as np
 import pytest
 
 import eagermesh as em
@@ -16,24 +15,9 @@ from eagermesh.collectives import sharing
 from eagermesh.collectives.dialler import Dialler
 from eagermesh.collectives.endpoint import Card, Endpoint
 from eagermesh.core.deadline import Deadline
+from tests.exercises import exercise
 from tests.groups import thread_ranks
 from tests.processes import start_tasks
-from tests.reference import assert_same_bits, awkward_values, reduced
-
-
-def exercise(world):
-    for dtype, length in [("f2", 5), ("f4", 700_001), ("c8", 40_000)]:
-        xs = [awkward_values(np.random.default_rng(rank), dtype, length) for rank in range(world.size)]
-        shared = world.empty(length, dtype)
-        shared[:] = xs[world.rank]
-        assert_same_bits(world.all_reduce(xs[world.rank], "mean"), reduced(xs, "mean"))
-        assert_same_bits(world.all_reduce(shared, out=shared), reduced(xs))
-        assert_same_bits(world.broadcast(xs[1] if world.rank == 1 else None, 1), xs[1])
-        world.send(xs[world.rank], (world.rank + 1) % world.size)
-        assert_same_bits(world.recv((world.rank - 1) % world.size), xs[world.rank - 1])
-    with pytest.raises(em.MismatchError):
-        world.all_reduce(np.ones(world.rank))
-    return world.transports
 
 
 def refuse_process_vm_readv():
