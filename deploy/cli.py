@@ -11,7 +11,7 @@ from eagermesh.deploy.processes import MAX_PROCESSES
 
 # No markup and no pretty tracebacks: paths stay text, and local variables, the token among them, stay unprinted.
 _app = typer.Typer(
-    help="Start eagermesh workers and jobs.",
+    help="Start eagermesh workers and jobs, and measure a cluster.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -54,6 +54,32 @@ def worker(
     from eagermesh.deploy.serving import serve_worker
 
     raise typer.Exit(serve_worker(cluster, job, task, insecure))
+
+
+@_app.command()
+def bench(
+    size: Annotated[
+        int | None,
+        typer.Option("-n", metavar="N", min=1, max=MAX_PROCESSES, help="How many tasks to start.  [default: 2]"),
+    ] = None,
+    call: Annotated[
+        str,
+        typer.Option(metavar="NAME", help="all_reduce, broadcast, all_gather, reduce_scatter, all_to_all or sendrecv."),
+    ] = "all_reduce",
+    sizes: Annotated[str, typer.Option(metavar="LIST", help="Array sizes in bytes.")] = "4,4K,64K,1M,16M,128M",
+    dtype: Annotated[str, typer.Option(metavar="NAME", help="The arrays' element type.")] = "float32",
+    shared: Annotated[bool, typer.Option("--shared", help="Use arrays from Group.empty.")] = False,
+    seconds: Annotated[float, typer.Option(metavar="S", help="How long to measure each size.")] = 0.5,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+) -> None:
+    """Measure latency and bandwidth, here or across a cluster.
+
+    If the environment describes a job, this process joins it as one task. Otherwise it starts N tasks here.
+    """
+    from eagermesh.deploy.bench import run_bench
+    from eagermesh.deploy.bench_request import checked_request
+
+    raise typer.Exit(run_bench(checked_request(call, sizes, dtype, shared, seconds), size, as_json))
 
 
 def main() -> None:
