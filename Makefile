@@ -6,7 +6,7 @@ NATIVE := $(VENV)/.native
 LAYERS := protos core collectives server client deploy
 TREE := build/tree
 
-.PHONY: setup test test-slow demo lint protos protos-check
+.PHONY: setup test test-slow demo bench lint protos protos-check
 
 # The native module is for Linux only.
 setup: $(INSTALLED) $(if $(filter Linux,$(shell uname)),$(NATIVE))
@@ -34,6 +34,10 @@ test-slow: setup
 demo: setup
 	$(BIN)/eagermesh run -n 4 examples/data_parallel.py
 	$(BIN)/python examples/one_client.py
+
+# PARTS chooses what to measure, and BENCH_PEERS where the other libraries are installed.
+bench: setup
+	$(BIN)/python -m benchmarks.compare $(PARTS)
 
 # mypy and import-linter do not follow package-dir, so they get the installed layout as symlinks.
 lint: $(INSTALLED)

@@ -1,0 +1,141 @@
+"""Starts the ranks of one measurement, on loopback, and collects their answer."""
+
+import contextlib
+import ctypes
+import dataclasses
+import fcntl
+import json
+import os
+import select
+import socket
+import struct
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks.peers import PEERS
+from benchmarks.timing import Job
+from eagermesh.core.deadline import Deadline
+from eagermesh.deploy.processes import KeptProcess, close_all
+
+ROOT = Path(__file__).resolve().parent.parent
+LIMIT_SECS = 300
+
+# A command, and the variables that it adds to the environment.
+Process = tuple[list[object], dict[str, str]]
+
+_ENVIRONMENT = {
+    "PYTHONPATH": str(ROOT),
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+}
+_CLONE_NEWNET, _SIOCSIFFLAGS, _IFF_UP = 0x40000000, 0x8914, 1
+
+
+def leave_the_network() -> None:
+    """Some peers listen on every interface, so later processes get a network that has only loopback."""
+    if ctypes.CDLL(None).unshare(_CLONE_NEWNET):
+        print("no right to make a network namespace: traffic stays on loopback, but peers may listen beyond it")
+        return
+    with socket.socket() as sock:
+        fcntl.ioctl(sock, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+
+
+def measure(
+    library: str,
+    ranks: int,
+    workloads: list[str],
+    sizes: dict[str, int],
+    *,
+    tcp: bool = False,
+    refuse_reads: bool = False,
+) -> dict[str, Any]:
+    """Figures by workload and size. Those of an MPI are paired with eagermesh's."""
+    print(f"  {library}, {ranks} ranks: {', '.join(workloads)}", flush=True)
+    with tempfile.NamedTemporaryFile("r") as answer:
+        job = json.dumps(dataclasses.asdict(Job(library, workloads, sizes, refuse_reads, answer.name)))
+        if library in ("openmpi", "mpich"):
+            output_of([_mpiexec(library, ranks, job, tcp, refuse_reads)])
+        else:
+            python = PEERS[library].python if library in PEERS else sys.executable
+            command = [python, "-m", "benchmarks.lone_rank", job]
+            output_of([(command, env) for env in _rank_environments(library, ranks, tcp)])
+        return json.load(answer)
+
+
+def output_of(job: list[Process]) -> str:
+    """Runs the processes together. The first to fail ends the benchmark."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("EAGERMESH_")}
+    processes: list[KeptProcess] = []
+    with tempfile.TemporaryFile("a+", errors="replace") as log:
+        try:
+            for command, env in job:
+                words, env = [str(word) for word in command], inherited | _ENVIRONMENT | env
+                processes.append(KeptProcess(words, env, stdout=log.fileno(), stderr=log.fileno()))
+            problem = _wait(processes)
+        finally:
+            close_all(processes)
+        log.seek(0)
+        output = log.read()
+    if problem:
+        sys.exit(f"{output[-4000:]}\n{job[0][0][0]} {problem}")
+    return output
+
+
+def _wait(processes: list[KeptProcess]) -> str | None:
+    deadline = Deadline(LIMIT_SECS)
+    while True:
+        statuses = {process: process.returncode for process in processes}
+        if any(statuses.values()):
+            return "failed"
+        running = [process for process, status in statuses.items() if status is None]
+        if not running:
+            return None
+        if deadline.expired:
+            return f"did not finish in {LIMIT_SECS} s"
+        select.select(running, [], [], deadline.remaining(LIMIT_SECS))
+
+
+def _mpiexec(library: str, ranks: int, job: str, tcp: bool, refuse_reads: bool) -> Process:
+    python = PEERS[library].python
+    env = _eagermesh_environment(ranks, tcp) | {"BENCH_EAGERMESH_SITE": sysconfig.get_path("platlib")}
+    flags = []
+    if library == "openmpi":
+        flags = ["--allow-run-as-root", "--oversubscribe", "--mca", "pml", "ob1", "--mca", "btl_tcp_if_include", "lo"]
+        flags += ["--mca", "btl", "tcp,self" if tcp else "sm,self"]
+    if ranks <= len(os.sched_getaffinity(0)):
+        # Unbound, two spinning MPI ranks may land on one core, where each call costs a time slice.
+        flags += ["--bind-to", "core:overload-allowed"] if library == "openmpi" else ["-bind-to", "core"]
+    if refuse_reads:
+        env |= {"OMPI_MCA_smsc": "^cma", "MPIR_CVAR_CH4_CMA_ENABLE": "0"}
+    return [python.with_name("mpiexec"), *flags, "-n", ranks, python, "-m", "benchmarks.mpi_rank", job], env
+
+
+def _rank_environments(library: str, ranks: int, tcp: bool) -> list[dict[str, str]]:
+    if library == "tensorflow":
+        cluster = {"worker": [f"127.0.0.1:{port}" for port in _free_ports(ranks)]}
+        tasks = [{"type": "worker", "index": rank} for rank in range(ranks)]
+        return [{"TF_CONFIG": json.dumps({"cluster": cluster, "task": task})} for task in tasks]
+    if library == "gloo":
+        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(*_free_ports(1)), "WORLD_SIZE": str(ranks)}
+        return [env | {"RANK": str(rank)} for rank in range(ranks)]
+    env = _eagermesh_environment(ranks, tcp)
+    return [env | {"EAGERMESH_RANK": str(rank)} for rank in range(ranks)]
+
+
+def _eagermesh_environment(ranks: int, tcp: bool) -> dict[str, str]:
+    """Naming the transport turns a fallback, which would spoil the figures, into an error."""
+    return {
+        "EAGERMESH_SIZE": str(ranks),
+        "EAGERMESH_RENDEZVOUS": f"127.0.0.1:{_free_ports(1)[0]}",
+        "EAGERMESH_TRANSPORT": "tcp" if tcp else "shm",
+    }
+
+
+def _free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as held:
+        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]

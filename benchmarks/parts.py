@@ -1,0 +1,82 @@
+"""The parts of the comparison. Each gives its tables' rows, by the name of their place in the page."""
+
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from benchmarks import jobs
+from benchmarks.peers import PEERS
+from benchmarks.timing import FUSED_SIZES, SIZES
+
+Row = dict[str, Any]
+Tables = dict[str, list[Row]]
+
+MPIS = ("openmpi", "mpich")
+OTHER_CALLS = ["broadcast", "all_gather", "reduce_scatter", "all_to_all", "ping_pong"]
+
+
+@dataclass(frozen=True)
+class Part:
+    peers: tuple[str, ...]
+    # Takes the peers, the number of ranks and the sizes.
+    measure: Callable[[tuple[str, ...], int, dict[str, int]], Tables]
+
+
+def against_mpi(
+    workloads: dict[str, str], peers: tuple[str, ...], ranks: int, sizes: dict[str, int], **link: bool
+) -> Tables:
+    """`workloads` names each table's workload. A row shows the MPI against which eagermesh does worst."""
+    runs = {peer: jobs.measure(peer, ranks, list(workloads.values()), sizes, **link) for peer in peers}
+
+    def row(workload: str, size: str) -> Row:
+        peer = min(peers, key=lambda peer: runs[peer][workload][size]["ratio"])
+        return {"ranks": ranks, "size": size, "peer": PEERS[peer].title, **runs[peer][workload][size]}
+
+    return {table: [row(workload, size) for size in sizes] for table, workload in workloads.items()}
+
+
+def fused(peers: tuple[str, ...], ranks: int, _: dict[str, int]) -> Tables:
+    return against_mpi({"fused": "fused"}, peers, ranks, FUSED_SIZES)
+
+
+def against_frameworks(peers: tuple[str, ...], ranks: int, sizes: dict[str, int]) -> Tables:
+    def times(library: str) -> dict[str, float]:
+        return jobs.measure(library, ranks, ["all_reduce"], sizes, tcp=True)["all_reduce"]
+
+    def rows(peer: str) -> list[Row]:
+        ours, theirs = times("eagermesh"), times(peer)
+        common = {"ranks": ranks, "peer": PEERS[peer].title}
+        return [
+            common | {"size": size, "ours": ours[size], "theirs": theirs[size], "ratio": theirs[size] / ours[size]}
+            for size in sizes
+        ]
+
+    return {peer: rows(peer) for peer in peers}
+
+
+def without_out(_: tuple[str, ...], ranks: int, sizes: dict[str, int]) -> Tables:
+    large = {size: nbytes for size, nbytes in sizes.items() if nbytes >= SIZES["1 MiB"]}
+    figures = jobs.measure("eagermesh", ranks, ["fresh_all_reduce"], large)["fresh_all_reduce"]
+    return {"fresh": [{"ranks": ranks, "size": size, "peer": "in place", **figures[size]} for size in large]}
+
+
+def footprint(_: tuple[str, ...], ranks: int, __: dict[str, int]) -> Tables:
+    command = [sys.executable, "-m", "eagermesh", "run", "-n", ranks, jobs.ROOT / "benchmarks/footprint.py"]
+    lines = re.findall(r"^\[0\] (.+): (-?[\d.]+ \S+)$", jobs.output_of([(command, {})]), re.MULTILINE)
+    return {"footprint": [{"ranks": ranks, "measure": label, "value": value} for label, value in lines]}
+
+
+PARTS = {
+    "all-reduce": Part(MPIS, partial(against_mpi, {"ordinary": "all_reduce", "shared": "shared_all_reduce"})),
+    "refused": Part(MPIS, partial(against_mpi, {"refused": "all_reduce"}, refuse_reads=True)),
+    # MPICH's build on PyPI does not start with shared memory turned off.
+    "tcp": Part(("openmpi",), partial(against_mpi, {"tcp": "all_reduce"}, tcp=True)),
+    "calls": Part(("openmpi",), partial(against_mpi, {call: call for call in OTHER_CALLS})),
+    "fused": Part(MPIS, fused),
+    "frameworks": Part(("gloo", "tensorflow"), against_frameworks),
+    "fresh": Part((), without_out),
+    "footprint": Part((), footprint),
+}
