@@ -15,7 +15,6 @@ from eagermesh.client.devices import Device, Handle, LocalDevice, Operand, canno
 from eagermesh.client.remote_device import RemoteDevice
 from eagermesh.client.tensor import Tensor, Value
 from eagermesh.collectives import arithmetic
-from eagermesh.collectives.calls import _operand
 from eagermesh.collectives.teams import leaf_depths
 from eagermesh.core.dtypes import Array, packed
 from eagermesh.core.errors import InvalidArgumentError
@@ -68,7 +67,7 @@ class ParallelDevice(Device):
     def all_reduce(self, x: Tensor, op: str = "sum") -> Tensor:
         """Gives every component the reduction of all, as `Group.all_reduce` does. Values go from worker to worker."""
         parts = self._parts(x, "all_reduce")
-        spec = Spec(x.shape, _operand(np.empty(0, x.dtype), op)[0].dtype)
+        spec = Spec(x.shape, arithmetic.operand_for(np.empty(0, x.dtype), op)[0].dtype)
         if self._ranks:
             return Tensor(self._join(self._queue_all_reduce(parts, op, spec)))
         result = _reduce_here([Tensor(part)._borrow() for part in parts], op)
@@ -134,7 +133,7 @@ class ParallelDevice(Device):
 
 def _reduce_here(arrays: Sequence[Array], op: str) -> Array:
     """The same tree that a group evaluates, and so the same bits."""
-    leaves, codes = zip(*(_operand(packed(array).reshape(-1), op) for array in arrays), strict=True)
+    leaves, codes = zip(*(arithmetic.operand_for(packed(array).reshape(-1), op) for array in arrays), strict=True)
     tree = list(zip(leaves, leaf_depths(len(leaves)), strict=True))
     result = arithmetic.reduce(tree, arithmetic.REDUCTIONS[codes[0]], leaves[0].dtype, len(leaves), partial=False)
     return result.reshape(arrays[0].shape)

@@ -1,18 +1,44 @@
-"""The arithmetic of reductions in NumPy, for where there is no native module. native/reduce.c gives the same bits."""
+"""The rules of reductions, and their arithmetic in NumPy. native/reduce.c gives the same bits faster."""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from eagermesh.core.dtypes import Array, DType, bfloat16
+from eagermesh.core.errors import InvalidArgumentError
 
 # In the order of the native module's codes.
 REDUCTIONS = ("sum", "mean", "prod", "min", "max")
+OPS = (*REDUCTIONS, "any", "all")
+_REDUCTION_CODES = dict(zip(OPS, map(REDUCTIONS.index, (*REDUCTIONS, "max", "min")), strict=True))
 
 
 def partial_dtype(dtype: DType) -> DType:
     """The type of a reduction's inner values."""
     return np.dtype(np.float32) if dtype in (np.float16, bfloat16) else dtype
+
+
+def result_dtype(dtype: DType, op: str) -> DType:
+    if op == "sum" and dtype.kind == "b":
+        raise InvalidArgumentError("cannot sum dtype bool; use op='any', or count with x.astype(int)")
+    if op in ("any", "all"):
+        return np.dtype(bool)
+    return np.dtype(np.float64) if op == "mean" and dtype.kind in "biu" else dtype
+
+
+def operand_for(array: Array, op: str) -> tuple[Array, int]:
+    """The array in the result's dtype, and the code of the arithmetic that is left to do."""
+    dtype = result_dtype(array.dtype, checked_op(op))
+    if dtype != array.dtype:
+        with np.errstate(invalid="ignore"):  # a signalling NaN is true like any other
+            array = array.astype(dtype)
+    return array, _REDUCTION_CODES[op]
+
+
+def checked_op(op: object) -> str:
+    if not isinstance(op, str) or op not in OPS:
+        raise InvalidArgumentError(f"op must be one of {', '.join(OPS)}, not {op!r}")
+    return op
 
 
 def reduce(operands: Sequence[tuple[Array, int]], reduction: str, dtype: DType, ranks: int, partial: bool) -> Array:

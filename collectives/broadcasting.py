@@ -15,7 +15,11 @@ def broadcast(topology: Topology, rank: int, root: int, size: int) -> Recipe:
         return Recipe(plan, attaches=rank == root and topology.size > 1)
     spreads = _tree(topology, root) if algorithm is Algorithm.DOUBLING else _scatter_and_share(topology, root)
     streamed = plan_pipeline(rank, Stages((), spreads), Elements(size, 1, 1), topology.chunk_bytes)
-    return Recipe(streamed, _direct(topology, rank, root, size) if topology.direct else None, topology.reaches)
+    return Recipe(
+        streamed,
+        _direct(topology, rank, root, size) if topology.direct else None,
+        topology.reaches and size > topology.limits.ringed,
+    )
 
 
 def _direct(topology: Topology, rank: int, root: int, size: int) -> Plan:

@@ -1,86 +1,80 @@
-"""The collectives: each checks its arguments, states its signature, and names its algorithm.
+"""The collectives as users spell them, for a group and for its background alike."""
 
-All take (session, variant, x, out). The engine may repeat a call without coming here again, if it made one exchange
-straight from `x` to its result, and the next has the same variant, name, dtype and shape.
-"""
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import math
-from typing import Any, NamedTuple
-
-import numpy as np
-
-from eagermesh.collectives import backend, broadcasting, reducing
-from eagermesh.collectives.arithmetic import REDUCTIONS, partial_dtype
-from eagermesh.collectives.choice import Algorithm, choose
-from eagermesh.collectives.pipeline import Elements
-from eagermesh.collectives.session import OPENING_ONLY, Method, Session, Statement
-from eagermesh.collectives.signature import OPS, Signature
-from eagermesh.collectives.values import Flavour, Result, checked_rank, take
-from eagermesh.core.dtypes import Array, dtype_code
-from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.collectives.broadcast_calls import broadcast, broadcast_object
+from eagermesh.collectives.gather_calls import all_gather, all_gather_object, gather
+from eagermesh.collectives.participant import Participant
+from eagermesh.collectives.reduce_calls import all_reduce, barrier, reduce, reduce_scatter
+from eagermesh.collectives.scatter_calls import all_to_all, scatter
+from eagermesh.collectives.split_call import split
 
 
-def barrier(session: Session, variant: None, x: None, out: None) -> None:
-    session.agree(Signature("barrier", session.name), OPENING_ONLY)
+class Collectives:
+    def __init__(self, participant: Participant, call: Callable[[Any, Any, Any, Any, Any, Any], Any]) -> None:
+        self._participant, self._post, self._call = participant, participant.post, call
 
+    def all_reduce(
+        self, x: Any, op: str = "sum", *, out: Any = None, name: str | None = None, timeout: float | None = None
+    ) -> Any:
+        """Reduces `x` over all ranks by sum, mean, prod, min, max, any or all. `out=x` works in place."""
+        return self._call(all_reduce, op, x, out, name, timeout)
 
-def all_reduce(session: Session, op: str, x: Any, out: Any) -> Any:
-    value = take(x)
-    operand, reduction = _operand(value.array, op)
-    result = Result(operand.shape, operand.dtype, out, operand)
-    elements = Elements(operand.size, operand.itemsize, partial_dtype(operand.dtype).itemsize)
-    signature = Signature("all_reduce", session.name, op, dtype=value.array.dtype, shape=operand.shape)
-    method = Method(reducing.all_reduce, (elements,), dtype_code(operand.dtype), reduction)
-    session.agree(signature, method, [operand], [result.array])
-    return result.finish(value.like)
+    def reduce(
+        self, x: Any, op: str = "sum", *, root: int = 0, name: str | None = None, timeout: float | None = None
+    ) -> Any:
+        """Like `all_reduce`, but only the root gets the result, and the others None."""
+        return self._call(reduce, (op, root), x, None, name, timeout)
 
+    def reduce_scatter(
+        self, x: Any, op: str = "sum", *, out: Any = None, name: str | None = None, timeout: float | None = None
+    ) -> Any:
+        """Reduces `x`, and gives rank i piece i of `np.array_split`."""
+        return self._call(reduce_scatter, op, x, out, name, timeout)
 
-def _operand(array: Array, op: str) -> tuple[Array, int]:
-    """The array in the result's dtype, and the code of the arithmetic that is left to do."""
-    if not isinstance(op, str) or op not in OPS:
-        raise InvalidArgumentError(f"op must be one of {', '.join(OPS)}, not {op!r}")
-    if op == "sum" and array.dtype == bool:
-        raise InvalidArgumentError("cannot sum dtype bool; use op='any', or count with x.astype(int)")
-    if op in ("any", "all"):
-        with np.errstate(invalid="ignore"):  # a signalling NaN is true like any other
-            return array.astype(bool, copy=False), REDUCTIONS.index("max" if op == "any" else "min")
-    if op == "mean" and array.dtype.kind in "biu":
-        array = array.astype(np.float64)
-    return array, REDUCTIONS.index(op)
+    def broadcast(
+        self, x: Any, root: int = 0, *, out: Any = None, name: str | None = None, timeout: float | None = None
+    ) -> Any:
+        """Gives every rank a copy of the root's `x`. The others may pass None."""
+        return self._call(broadcast, root, x, out, name, timeout)
 
+    def all_gather(
+        self, x: Any, *, stack: bool = False, out: Any = None, name: str | None = None, timeout: float | None = None
+    ) -> Any:
+        """Joins the ranks' arrays along axis 0, whose lengths may differ, or stacks them on a new axis."""
+        return self._call(all_gather, 1 if stack else 0, x, out, name, timeout)
 
-def broadcast(session: Session, root: int, x: Any, out: Any) -> Any:
-    root = checked_rank(root, session.size, "root")
-    signature = Signature("broadcast", session.name, root=root)
-    if x is None:
-        if session.rank == root:
-            raise InvalidArgumentError("the root of a broadcast needs a value, not None")
-        source = _from_root(session, root, session.exchange(signature, OPENING_ONLY), None)
-        return Flavour(source.signature.flavour).restore(source.array, session.make_tensor)
-    value = take(x)
-    array, result = value.array, Result(value.array.shape, value.array.dtype)
-    signature = signature._replace(dtype=array.dtype, shape=array.shape, flavour=value.flavour)
-    method = Method(broadcasting.broadcast, (root, array.nbytes))
-    if statements := session.exchange(signature, method, [array], [result.array]):
-        return value.like(_from_root(session, root, statements, array).array)
-    return result.finish(value.like)
+    def gather(
+        self, x: Any, *, root: int = 0, stack: bool = False, name: str | None = None, timeout: float | None = None
+    ) -> Any:
+        """Like `all_gather`, but only the root gets the result, and the others None."""
+        return self._call(gather, (root, 1 if stack else 0), x, None, name, timeout)
 
+    def all_to_all(self, xs: Sequence[Any], *, name: str | None = None, timeout: float | None = None) -> Any:
+        """Sends `xs[i]` to rank i, and returns the list of what each rank had for this one."""
+        return self._call(all_to_all, None, xs, None, name, timeout)
 
-class _Received(NamedTuple):
-    signature: Signature
-    array: Array
+    def scatter(
+        self, xs: Sequence[Any] | None, *, root: int = 0, name: str | None = None, timeout: float | None = None
+    ) -> Any:
+        """Gives rank i the root's `xs[i]`. The others may pass None."""
+        return self._call(scatter, root, xs, None, name, timeout)
 
+    def barrier(self, *, name: str | None = None, timeout: float | None = None) -> Any:
+        """Ends once every rank has called it."""
+        return self._call(barrier, None, None, None, name, timeout)
 
-def _from_root(session: Session, root: int, statements: list[Statement] | None, own: Array | None) -> _Received:
-    """Completes a broadcast whose shape and dtype some ranks learn from the opening."""
-    assert statements
-    session.compare([statement.signature for statement in statements])
-    signature, attachment = statements[root]
-    assert signature.dtype is not None and signature.shape is not None
-    size = math.prod(signature.shape) * signature.dtype.itemsize
-    if choose(session.topology, size) is Algorithm.ATTACHED:
-        return _Received(signature, np.frombuffer(attachment, signature.dtype).reshape(signature.shape).copy())
-    session.go_on()
-    result = backend.empty(signature.shape, signature.dtype)
-    session.agree(signature, Method(broadcasting.broadcast, (root, size)), [] if own is None else [own], [result])
-    return _Received(signature, result)
+    def broadcast_object(self, x: Any, root: int = 0, *, name: str | None = None, timeout: float | None = None) -> Any:
+        """A copy of the root's None, bool, number, text, bytes, array, or container of them."""
+        return self._call(broadcast_object, root, x, None, name, timeout)
+
+    def all_gather_object(self, x: Any, *, name: str | None = None, timeout: float | None = None) -> Any:
+        """The list of every rank's object."""
+        return self._call(all_gather_object, None, x, None, name, timeout)
+
+    def split(
+        self, color: int | str | None, key: int = 0, *, name: str | None = None, timeout: float | None = None
+    ) -> Any:
+        """A new group of the ranks that gave this color, in order of key and then rank. Color None gives None."""
+        return self._call(split, (color, key), self._participant.form_part, None, name, timeout)

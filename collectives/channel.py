@@ -1,20 +1,17 @@
 """One ordered sequence of collectives: whose turn it is, how long a call may wait, and what a failure ends."""
 
-import contextlib
 import logging
 import os
 import threading
 import time
 import zlib
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn
 
 from eagermesh.collectives import backend, opening
-from eagermesh.collectives.linker import Lanes
 from eagermesh.collectives.seat import Seat
-from eagermesh.collectives.session import Session
+from eagermesh.collectives.session import Kind, Session
 from eagermesh.collectives.signature import Signature
 from eagermesh.collectives.standing import Standing
 from eagermesh.core.deadline import Deadline, checked_seconds
@@ -22,12 +19,30 @@ from eagermesh.core.errors import AbortedError, DeadlineError, Error, InvalidArg
 
 log = logging.getLogger("eagermesh")
 
-Kind: TypeAlias = Callable[[Session, Any, Any, Any], Any]
+LONGEST_NAME = 1024
 
 # A broken lane usually has a cause that a notice is about to give.
 _NOTICE_WAIT_SECS = 1.0
 _TURN_POLL_SECS = 0.05
 _BUSY_POLL_SECS = 0.0005
+
+
+class Request(NamedTuple):
+    kind: Kind
+    variant: Any
+    x: Any
+    out: Any
+    name: Any
+    timeout: Any
+
+
+@dataclass(eq=False)
+class Turn:
+    thread: int | None = None  # that waits for it or holds it
+
+
+def is_name(name: object) -> bool:
+    return isinstance(name, str) and len(name) <= LONGEST_NAME
 
 
 @dataclass
@@ -42,31 +57,33 @@ class _Wait:
 
 
 class Channel:
-    def __init__(self, label: str, seat: Seat, lanes: Lanes, standing: Standing, uses_arena: bool) -> None:
-        self._label, self._seat, self._lanes, self._standing = label, seat, lanes, standing
+    def __init__(self, seat: Seat, standing: Standing) -> None:
+        self._seat, self._lanes, self._standing = seat, seat.lanes, standing
         self._roster, self._topology = seat.roster, seat.survey.topology
-        self._turns: deque[object] = deque()
-        self._turn_changed = threading.Condition()
+        self._turns: deque[Turn] = deque()
+        self._lock = threading.RLock()  # taken directly, since an interrupt can land inside a condition's `with`
+        self._turn_changed = threading.Condition(self._lock)
         self._deadline: Deadline | None = None
         self._wait: _Wait | None = None
         self._shut = False
+        self._key = zlib.crc32(seat.key.encode())
         self._engine = backend.Engine(
             self._roster.rank,
-            zlib.crc32(f"{seat.key}/{label}".encode()),
-            tuple(lanes.by_rank.get(rank) for rank in range(self._topology.size)),
+            self._key,
+            tuple(seat.lanes.by_rank.get(rank) for rank in range(self._topology.size)),
             opening.legs_of(self._topology, self._roster.rank),
-            seat.arena.extent if seat.arena and uses_arena else (0, 0),
+            seat.arena.extent if seat.arena else (0, 0),
             self._on_wait,
             self._perform,
             self._fail,
         )
         # call(kind, variant, x, out, name, timeout)
         self.call = self._engine.call
-        standing.progress[label] = lambda: self._engine.finished
+        standing.finished = lambda: self._engine.finished
 
     def shut(self) -> None:
         """Sends every later call through Python, which knows why it cannot go on."""
-        with self._turn_changed:
+        with self._lock:
             self._engine.claims += not self._shut
             self._shut = True
             self._turn_changed.notify_all()
@@ -77,61 +94,73 @@ class Channel:
     def _after_fork(self) -> None:
         self._engine.stop()
 
-    def _perform(self, kind: Kind, variant: Any, x: Any, out: Any, name: Any, timeout: Any, records: Any) -> Any:
+    def deadline_of(self, request: Request) -> Deadline:
         self._standing.require_own_process()
-        deadline = Deadline(self._standing.timeout)
-        with contextlib.suppress(InvalidArgumentError):  # refused in its turn, so that the peers hear of it
-            deadline = self._standing.deadline(timeout)
-        if records:  # the engine's shortcut holds the turn, and has made the opening
-            return self._take_part(kind, variant, x, out, name, timeout, deadline, records)
-        turn = self.queue()
-        return self.perform_in_turn(turn, kind, variant, x, out, name, timeout, deadline)
+        try:
+            return self._standing.deadline(request.timeout)
+        except InvalidArgumentError:  # refused in its turn, so that the peers hear of it
+            return self._standing.deadline(None)
 
-    def queue(self) -> object:
-        turn = object()
-        with self._turn_changed:
+    def _perform(self, *arguments: Any) -> Any:
+        *fields, records = arguments
+        request = Request(*fields)
+        deadline, thread = self.deadline_of(request), threading.get_ident()
+        if records:  # the engine's shortcut holds the turn, and has made the opening
+            return self._take_part(request, deadline, records)
+        if self._engine.caller == thread or any(turn.thread == thread for turn in list(self._turns)):
+            raise AbortedError(
+                f"{request.kind.__name__} was called while this thread is inside another collective on the group; "
+                "in a signal handler, set a flag and make the call afterwards"
+            )
+        return self.perform_in_turn(self.queue(), request, deadline)
+
+    def queue(self) -> Turn:
+        turn = Turn()
+        with self._lock:
             self._engine.claims += 1
             self._turns.append(turn)
         return turn
 
-    def perform_in_turn(
-        self, turn: object, kind: Kind, variant: Any, x: Any, out: Any, name: Any, timeout: Any, deadline: Deadline
-    ) -> Any:
+    def perform_in_turn(self, turn: Turn, request: Request, deadline: Deadline) -> Any:
         try:
-            self._await_turn(turn, kind.__name__, deadline)
-            return self._take_part(kind, variant, x, out, name, timeout, deadline, None)
+            turn.thread = threading.get_ident()
+            self._await_turn(turn, request.kind.__name__, deadline)
+            return self._take_part(request, deadline, None)
         finally:
-            with self._turn_changed:
+            with self._lock:
                 self._turns.remove(turn)
                 self._engine.claims -= 1
-                self._turn_changed.notify_all()
+                if self._turns:
+                    self._turn_changed.notify_all()
 
-    def _await_turn(self, turn: object, title: str, deadline: Deadline) -> None:
+    def _await_turn(self, turn: Turn, title: str, deadline: Deadline) -> None:
+        rank, reason = self._roster.rank, "behind an earlier call on the same group"
         try:
             while True:
                 if error := self._roster.refusal(title):
                     raise error
-                with self._turn_changed:
+                with self._lock:
                     if self._turns[0] is turn and not self._engine.busy:
                         return
                     self._turn_changed.wait(_BUSY_POLL_SECS if self._turns[0] is turn else _TURN_POLL_SECS)
                 if deadline.expired:
-                    raise DeadlineError(
-                        f"{title} timed out on rank {self._roster.rank} after {deadline.seconds:g} s, "
-                        "behind an earlier call on the same group"
-                    )
+                    raise DeadlineError(f"{title} timed out on rank {rank} after {deadline.seconds:g} s, {reason}")
+                if deadline.report_due():
+                    log.warning("%s has taken %.0f s on rank %d, %s", title, deadline.elapsed, rank, reason)
         except BaseException as error:
             self._fail(error)
 
-    def _take_part(
-        self, kind: Kind, variant: Any, x: Any, out: Any, name: Any, timeout: Any, deadline: Deadline, records: Any
-    ) -> Any:
-        session = Session(self._engine, self._topology, self._roster.rank, name, self._standing.make_tensor, records)
+    def _take_part(self, request: Request, deadline: Deadline, records: Any) -> Any:
+        kind, variant, x, out, name, timeout = request
+        rank, make_tensor = self._roster.rank, self._standing.make_tensor
+        session = Session(self._engine, self._key, self._topology, rank, name, make_tensor, deadline, records)
         self._deadline = deadline
         try:
             try:
-                if not isinstance(name, str | None):
-                    raise InvalidArgumentError(f"name must be text, not {name!r}")
+                if name is not None and not is_name(name):
+                    raise InvalidArgumentError(
+                        f"name must be text of up to {LONGEST_NAME} characters, not {name!r:.80}"
+                    )
                 if timeout is not None:
                     checked_seconds(timeout, "timeout")
                 result = kind(session, variant, x, out)
@@ -166,12 +195,12 @@ class Channel:
         if not wait or wait.number != number:
             deadline = self._deadline or Deadline(self._standing.timeout if timeout is None else timeout, began)
             wait = self._wait = _Wait(number, Signature.decode(signature).title(number), deadline)
-        if error := self._roster.obstacle(wait.title, self._label, number, awaited):
+        if error := self._roster.obstacle(wait.title, number, awaited):
             raise error
         self._check_lanes(wait, awaited)
         if not wait.announced and wait.deadline.elapsed > min(1.0, wait.deadline.seconds / 4):
             wait.announced = True
-            self._seat.monitor.tell({"type": "waiting", "channel": self._label, "number": number})
+            self._seat.monitor.tell({"type": "waiting", "number": number})
         if wait.deadline.expired:
             raise DeadlineError(
                 f"{wait.title} timed out on rank {self._roster.rank} after {wait.deadline.seconds:g} s, "
@@ -197,5 +226,5 @@ class Channel:
         roster = self._roster
         # An awaited rank may itself be waiting. Those that have not said so are the ones to look at.
         suspects = awaited if opening.is_flat(self._topology) else self._topology.peers_of(roster.rank)
-        silent = [rank for rank in suspects if roster.waiting.get((self._label, rank), 0) < number]
+        silent = [rank for rank in suspects if roster.waiting.get(rank, 0) < number]
         return f"waiting for {roster.name(silent or awaited)}"

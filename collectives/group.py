@@ -2,23 +2,26 @@
 
 import operator
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from types import TracebackType
 from typing import Any, Self, SupportsIndex
 
 import numpy as np
 import numpy.typing as npt
 
-from eagermesh.collectives import calls
+from eagermesh.collectives.background import Background
+from eagermesh.collectives.calls import Collectives
 from eagermesh.collectives.participant import Participant
+from eagermesh.collectives.post import ANY
 from eagermesh.collectives.seat import Seat
 from eagermesh.collectives.session import Session
 from eagermesh.collectives.values import TensorFactory
 from eagermesh.core.deadline import checked_seconds
-from eagermesh.core.dtypes import Array, as_dtype
+from eagermesh.core.dtypes import DTYPES, Array, as_dtype
 from eagermesh.core.errors import InvalidArgumentError
 
 
-class Group:
+class Group(Collectives):
     """Ranks that call collectives together and send each other messages. `eagermesh.init()` gives one.
 
     Every call takes `timeout` in seconds, and every collective an optional `name` that all ranks must agree on.
@@ -26,8 +29,8 @@ class Group:
 
     def __init__(self, seat: Seat, timeout: float) -> None:
         self._seat = seat
-        self._participant = Participant(seat, timeout)
-        self._call, self._post = self._participant.channel.call, self._participant.post
+        participant = Participant(seat, timeout)
+        super().__init__(participant, participant.channel.call)
         self._lanes = seat.message_lanes.by_rank
 
     @property
@@ -66,19 +69,10 @@ class Group:
     def timeout(self, seconds: float) -> None:
         self._participant.standing.timeout = checked_seconds(seconds, "timeout")
 
-    def all_reduce(
-        self, x: Any, op: str = "sum", *, out: Any = None, name: str | None = None, timeout: float | None = None
-    ) -> Any:
-        """Reduces `x` over all ranks by sum, mean, prod, min, max, any or all. `out=x` works in place."""
-        return self._call(calls.all_reduce, op, x, out, name, timeout)
-
-    def broadcast(self, x: Any, root: int = 0, *, name: str | None = None, timeout: float | None = None) -> Any:
-        """Gives every rank a copy of the root's `x`. The others may pass None."""
-        return self._call(calls.broadcast, root, x, None, name, timeout)
-
-    def barrier(self, *, name: str | None = None, timeout: float | None = None) -> None:
-        """Returns once every rank has called it."""
-        self._call(calls.barrier, None, None, None, name, timeout)
+    @cached_property
+    def background(self) -> Background:
+        """The same calls, each returning a future at once."""
+        return Background(self._participant)
 
     def send(self, x: Any, dst: int, tag: int | str = 0, *, timeout: float | None = None) -> None:
         """Does not wait for the receiver, up to a buffer's limit. `x` may be changed once it returns."""
@@ -92,6 +86,28 @@ class Group:
             if received is not None:
                 return received
         return self._post.receive(src, tag, out, timeout)
+
+    def recv_any(self, tag: int | str = 0, *, timeout: float | None = None) -> tuple[int, Any]:
+        """A message with this tag from whichever rank has sent one, as (src, x)."""
+        received: tuple[int, Any] = self._post.receive(ANY, tag, None, timeout)
+        return received
+
+    def sendrecv(
+        self,
+        x: Any,
+        dst: int | None,
+        src: int | None,
+        *,
+        tag: int | str = 0,
+        out: Any = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """Sends to `dst` while receiving from `src`. A peer that is None is skipped."""
+        if type(dst) is int and type(src) is int and dst in self._lanes and src in self._lanes:
+            out_is_usable = out is None or (type(out) is np.ndarray and out.flags.writeable and out.dtype in DTYPES)
+            if out_is_usable and self._lanes[dst].send_at_once(x, tag, timeout):
+                return self.recv(src, tag, out=out, timeout=timeout)
+        return self._post.exchange(x, dst, src, tag, out, timeout)
 
     def empty(self, shape: SupportsIndex | Iterable[SupportsIndex], dtype: npt.DTypeLike = np.float64) -> Array:
         """An array that this group's ranks on this host can use in place, which makes collectives on it fastest."""

@@ -27,9 +27,11 @@ class Inbox:
         self._roster = roster
         self._readers = {rank: Reader(rank, lane) for rank, lane in lanes.items()}
         self._matcher = Matcher()
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # taken directly, since an interrupt can land inside a condition's `with`
+        self._changed = threading.Condition(self._lock)
         self._alarm = Alarm() if lanes else None
-        self._has_leader = self._shut = False
+        self._leader: object = None
+        self._shut = False
         self._claimed: set[int] = set()  # the sources that the lanes' own shortcut must leave alone
         self._cut_off: dict[int, Deadline] = {}
         self._unattended: dict[Request, Callable[[], None]] = {}
@@ -40,15 +42,12 @@ class Inbox:
             self._post(request)
             self._serve(lambda: request.outcome is not None, request)
         except BaseException:
-            self._abandon(request)
+            self.abandon(request)
             raise
-        if not isinstance(request.outcome, Message):
-            assert request.outcome
-            raise request.outcome
-        return request.outcome
+        return request.result()
 
     def receive_later(self, request: Request, on_outcome: Callable[[], None]) -> None:
-        with self._changed:
+        with self._lock:
             self._post(request)
             self._unattended[request] = on_outcome
             if not self._attendant:
@@ -61,7 +60,7 @@ class Inbox:
 
     def send_to_self(self, envelope: Envelope, values: Array) -> None:
         rank = self._roster.rank
-        with self._changed:
+        with self._lock:
             if not self._matcher.admits(rank, envelope):
                 raise ResourceExhaustedError(
                     f"a rank may have {message.BUFFER_LIMIT >> 20} MiB on its way to itself; receive some of it first"
@@ -70,7 +69,7 @@ class Inbox:
             self._wake()
 
     def shut(self) -> None:
-        with self._changed:
+        with self._lock:
             self._shut = True
             for reader in self._readers.values():
                 reader.lane.reading = True
@@ -86,18 +85,32 @@ class Inbox:
             self._alarm.close()
 
     def _post(self, request: Request) -> None:
-        with self._changed:
+        with self._lock:
             self._claim(request.sources)
             self._matcher.post(request)
-            if self._has_leader:
+            if self._leader:
                 self._wake()
 
-    def _abandon(self, request: Request) -> None:
-        with self._changed:
-            self._matcher.withdraw(request, AbortedError("interrupted"))
+    def withdraw(self, request: Request) -> bool:
+        """Takes back a receive that nobody attends, unless it has its outcome."""
+        with self._lock:
+            if request.outcome or request not in self._unattended:
+                return False
+            self._unattended[request] = lambda: None
+            self._matcher.withdraw(request, AbortedError("cancelled"))
+            self._wake()
+            return True
+
+    def abandon(self, request: Request) -> None:
+        """Ends a receive whose caller will not get its message, and keeps that for the next."""
+        self._resign(request, request.memory)  # in case the interrupt came as it was doing so
+        with self._lock:
+            self._matcher.withdraw(request, interrupted := AbortedError("interrupted"))
             if isinstance(request.outcome, Message):
                 self._matcher.put_back(request.outcome._replace(array=request.outcome.array.copy()))
                 self._claim([request.outcome.source])
+                request.outcome = interrupted
+                self._wake()
 
     def _claim(self, sources: Collection[int]) -> None:
         for source in self._readers.keys() & sources:
@@ -112,37 +125,40 @@ class Inbox:
     def _attend(self) -> None:
         while True:
             self._serve(lambda: any(request.outcome for request in self._unattended), None)
-            with self._changed:
+            with self._lock:
                 callbacks = [self._unattended.pop(request) for request in list(self._unattended) if request.outcome]
             for callback in callbacks:
                 callback()
-            with self._changed:
+            with self._lock:
                 if not self._unattended:
                     self._attendant = None
                     return
 
     def _serve(self, satisfied: Callable[[], bool], own: Request | None) -> None:
-        memory = own.destination.memory if own and own.destination else None
-        leads = False
+        """`own` is None for the attendant."""
+        candidate, memory = own or self, own.memory if own else None
         try:
             while True:
-                with self._changed:
-                    while self._has_leader and not leads and not satisfied():
+                with self._lock:
+                    while self._leader not in (None, candidate) and not satisfied():
                         self._changed.wait(_TICK_SECS)
                     if satisfied():
                         return
-                    self._has_leader = leads = True
+                    self._leader = candidate
                     requests = list(self._matcher.waiting)
                 self._read_for(requests, own, memory, satisfied)
         finally:
-            with self._changed:
-                if leads:
-                    for source in self._claimed:
-                        self._readers[source].let_go_of(memory)
-                    self._has_leader = False
-                    self._changed.notify_all()
-                if not self._has_leader:
-                    self._release_lanes()
+            self._resign(candidate, memory)
+
+    def _resign(self, candidate: object, memory: Array | None) -> None:
+        with self._lock:
+            if self._leader is candidate:
+                for source in self._claimed:
+                    self._readers[source].let_go_of(memory)
+                self._leader = None
+                self._changed.notify_all()
+            if not self._leader:
+                self._release_lanes()
 
     def _release_lanes(self) -> None:
         wanted = {source for request in self._matcher.waiting for source in request.sources}
@@ -156,7 +172,7 @@ class Inbox:
         self, requests: list[Request], own: Request | None, memory: Array | None, satisfied: Callable[[], bool]
     ) -> None:
         def place(source: int, envelope: Envelope) -> Array | None:
-            with self._changed:
+            with self._lock:
                 # Only this thread's own buffer is sure to stay lent for as long as this thread reads.
                 first = self._matcher.first_to_want(source, envelope.tag)
                 if memory is not None and first and first is own and not first.misfit(envelope):
@@ -174,10 +190,11 @@ class Inbox:
             if arrived := reader.advance(place, patience):
                 active.add(reader.source)
             if isinstance(arrived, Message):
-                with self._changed:
+                with self._lock:
+                    reader.next_message()
                     self._matcher.deliver(arrived)
                     self._changed.notify_all()
-        with self._changed:
+        with self._lock:
             for request in requests:
                 if not request.outcome and (error := self._obstacle(request, gone, active)):
                     self._matcher.withdraw(request, error)

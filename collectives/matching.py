@@ -10,6 +10,7 @@ from eagermesh.collectives.message import Envelope, Tag
 from eagermesh.collectives.reader import Message
 from eagermesh.collectives.values import Destination
 from eagermesh.core.deadline import Deadline
+from eagermesh.core.dtypes import Array
 from eagermesh.core.errors import MismatchError
 
 
@@ -21,6 +22,16 @@ class Request:
     deadline: Deadline
     destination: Destination | None = None
     outcome: Message | Exception | None = None
+
+    @property
+    def memory(self) -> Array | None:
+        return self.destination.memory if self.destination else None
+
+    def result(self) -> Message:
+        assert self.outcome
+        if isinstance(self.outcome, Exception):
+            raise self.outcome
+        return self.outcome
 
     def wants(self, source: int, tag: Tag) -> bool:
         return self.tag == tag and source in self.sources
@@ -71,6 +82,9 @@ class Matcher:
             request.outcome = error
 
     def put_back(self, taken: Message) -> None:
+        if self.first_to_want(taken.source, taken.envelope.tag):
+            self.deliver(taken)
+            return
         self._stored.setdefault((taken.source, taken.envelope.tag), deque()).appendleft((-1, taken))
         self.stored_cost[taken.source] += taken.envelope.cost
 

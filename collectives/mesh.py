@@ -15,7 +15,7 @@ from eagermesh.collectives.linker import Lanes, Linker
 from eagermesh.collectives.liveness import Liveness
 from eagermesh.collectives.monitor import Monitor
 from eagermesh.collectives.roster import Ending, Roster, aborted
-from eagermesh.collectives.seat import Seat
+from eagermesh.collectives.seat import PartFormer, Seat
 from eagermesh.collectives.survey import Survey, survey
 from eagermesh.collectives.switchboard import Switchboard
 from eagermesh.collectives.topology import Limits, Topology
@@ -44,7 +44,7 @@ class Mesh:
         linker = Linker(key, [member.card for member in members], roster, self._dialler, self._switchboard)
         self._forming.add(roster)
         try:
-            group = Group(self._take_seat(linker, deadline), timeout)
+            group = Group(self._take_seat(linker, deadline, partial(self._form_part, key, members, rank)), timeout)
         finally:
             self._forming.discard(roster)
         self._groups.add(group)
@@ -57,7 +57,21 @@ class Mesh:
             group.close()
         self._switchboard.close()
 
-    def _take_seat(self, linker: Linker, deadline: Deadline) -> Seat:
+    def _form_part(
+        self,
+        key: str,
+        members: Sequence[Member],
+        rank: int,
+        label: str,
+        ranks: Sequence[int],
+        deadline: Deadline,
+        timeout: float,
+    ) -> Group:
+        return self.form_group(
+            f"{key}+{label}", [members[each] for each in ranks], ranks.index(rank), deadline, timeout
+        )
+
+    def _take_seat(self, linker: Linker, deadline: Deadline, form_part: PartFormer) -> Seat:
         roster = linker.roster
         with contextlib.ExitStack() as resources:
             resources.callback(self._switchboard.drop, f"{linker.key}/")
@@ -76,9 +90,9 @@ class Mesh:
                 resources.callback(message_lanes.close)
                 found = survey(linker, monitor, lanes, self._limits, deadline)
             except Error as error:
-                monitor.tell({"type": "ended", **Ending.of(error, {}).notice()})
+                monitor.tell({"type": "ended", **Ending.of(error, 0).notice()})
                 raise
-            return Seat(linker.key, roster, monitor, found, lanes, message_lanes, arena, resources.pop_all())
+            return Seat(linker.key, roster, monitor, found, lanes, message_lanes, arena, form_part, resources.pop_all())
 
     @staticmethod
     def _open_arena(ranks: int, has_neighbours: bool) -> Arena | None:
@@ -91,4 +105,9 @@ class Mesh:
 def solo_group(task: str, timeout: float) -> Group:
     roster = Roster(0, [task])
     found = Survey(Topology((0,)), [0])
-    return Group(Seat(task, roster, Monitor(roster), found, Lanes(), Lanes(), None, contextlib.ExitStack()), timeout)
+    resources = contextlib.ExitStack()
+
+    def form_part(label: str, ranks: Sequence[int], deadline: Deadline, timeout: float) -> Group:
+        return resources.enter_context(solo_group(task, timeout))
+
+    return Group(Seat(task, roster, Monitor(roster), found, Lanes(), Lanes(), None, form_part, resources), timeout)

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from eagermesh.collectives.agenda import Agenda
 from eagermesh.collectives.roster import Ending, Roster
 from eagermesh.collectives.wire import Alarm, encode_note, is_local, local_pid, read_note
 
@@ -21,6 +22,7 @@ _NOTICE_SECS = 5.0
 class Monitor:
     def __init__(self, roster: Roster) -> None:
         self.profiles: dict[int, dict[str, Any]] = {}  # what each rank said of its links
+        self.agenda = Agenda(roster.rank, len(roster.tasks))
         self.listening: set[int] = set()  # the ranks that have not hung up
         self.changed = threading.Condition()
         self.on_change: Callable[[], None] = lambda: None
@@ -128,7 +130,11 @@ class Monitor:
             case "profile":
                 self.profiles[rank] = notice
             case "waiting":
-                roster.waiting[str(notice["channel"]), rank] = int(notice["number"])
+                roster.waiting[rank] = int(notice["number"])
+            case "posted":
+                self.agenda.post(rank, str(notice["name"]))
+            case "next":
+                self.agenda.order.append(str(notice["name"]))
             case "ended":
                 roster.endings.setdefault(rank, Ending.from_notice(notice))
             case "aborted":

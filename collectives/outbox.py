@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from eagermesh.collectives import backend, message
+from eagermesh.collectives.futures import Errands
 from eagermesh.collectives.message import Transfer
 from eagermesh.core.dtypes import Array
 
@@ -26,8 +27,13 @@ class Outbox:
         self._lane = lane
         self._backlog: deque[Transfer] = deque()
         self._backlog_cost = 0
-        self._changed = threading.Condition()
-        self._caller_writes = self._shut = False
+        self._lock = threading.RLock()  # taken directly, since an interrupt can land inside a condition's `with`
+        self._changed = threading.Condition(self._lock)
+        self._written_by_caller: Transfer | None = None
+        self._queued = 0  # background sends that have not ended
+        self._ended = 0
+        self._errands = Errands("send")
+        self._shut = False
         self._thread: threading.Thread | None = None
 
     @property
@@ -35,12 +41,12 @@ class Outbox:
         return not self._backlog
 
     def send(self, header: Array, values: Array, check: Callable[[], None]) -> None:
-        """`check` raises if the wait must end. A send that raises is never delivered."""
+        """`check` raises if the wait must end. A send that fails part of the way is never delivered."""
         transfer = Transfer(header, values, message.WHOLE)
-        if not self._take_lane(transfer, values.nbytes, check):
-            return
         rest = None
         try:
+            if not self._take_lane(transfer, values.nbytes, check):
+                return
             while not self._lane.write(transfer.parts, transfer.done, _patience(before := transfer.left)):
                 if transfer.left == before and transfer.left <= message.BUFFER_LIMIT:
                     rest = _copy_of(transfer)
@@ -52,61 +58,88 @@ class Outbox:
                 rest = Transfer(header, np.zeros(sum(map(len, others)), np.uint8))
             raise
         finally:
-            with self._changed:
-                self._caller_writes = False
+            with self._lock:
+                if self._written_by_caller is transfer:
+                    self._written_by_caller = None
                 if rest:
-                    self._store(rest)
+                    self._store(rest, at_front=True)
                 self._settle()
+
+    def send_later(self, job: Callable[[], None]) -> None:
+        """Runs a job that sends, after the earlier ones."""
+
+        def run() -> None:
+            try:
+                job()
+            finally:
+                with self._lock:
+                    self._queued -= 1
+                    self._ended += 1
+                    self._settle()
+
+        with self._lock:
+            self._queued += 1
+            self._settle()
+            self._errands.add(run)
+
+    def await_earlier(self, check: Callable[[], None]) -> None:
+        """Keeps a blocking send behind the background ones that were made before it."""
+        with self._lock:
+            mark = self._ended + self._queued
+            while self._ended < mark and not self._errands.is_current:
+                self._changed.wait(_TICK_SECS)
+                check()
 
     def say_farewell(self) -> None:
         """After this the owner calls `flush`, since a process that is exiting may be unable to start a thread."""
-        with self._changed:
+        with self._lock:
             self._shut = self._lane.writing = True
             self._backlog.append(Transfer(message.FAREWELL))
 
     def flush(self) -> None:
-        with self._changed:
-            if self._backlog and not self._thread and not self._caller_writes:
+        with self._lock:
+            if self._backlog and not self._thread and not self._written_by_caller:
                 self._write_backlog(0)
 
     def shut(self) -> None:
-        with self._changed:
+        with self._lock:
             self._shut = self._lane.writing = True
 
     def close(self) -> None:
         self._lane.close()
+        self._errands.close()
         if thread := self._thread:
             thread.join()
 
     def _take_lane(self, transfer: Transfer, size: int, check: Callable[[], None]) -> bool:
         """Returns whether the caller may write, or else has put the message behind the backlog."""
-        with self._changed:
+        with self._lock:
             self.used = True
             patience = _patience(size)
-            while not self._changed.wait_for(lambda: not self._backlog and not self._caller_writes, patience):
-                if not self._caller_writes and self._backlog_cost + message.cost_of(size) <= message.BUFFER_LIMIT:
+            while not self._changed.wait_for(lambda: not self._backlog and not self._written_by_caller, patience):
+                if not self._written_by_caller and self._backlog_cost + message.cost_of(size) <= message.BUFFER_LIMIT:
                     self._store(_copy_of(transfer))
                     return False
                 check()
                 patience = _TICK_SECS
-            self._caller_writes = self._lane.writing = True
+            self._written_by_caller, self._lane.writing = transfer, True
             return True
 
-    def _store(self, transfer: Transfer) -> None:
-        self._backlog.append(transfer)
+    def _store(self, transfer: Transfer, at_front: bool = False) -> None:
+        self._backlog.insert(0 if at_front else len(self._backlog), transfer)
         self._backlog_cost += message.cost_of(transfer.size)
         if not self._thread:
             self._thread = threading.Thread(target=self._send_backlog, name="eagermesh-outbox", daemon=True)
             self._thread.start()
 
     def _settle(self) -> None:
-        self._lane.writing = self._shut or self._caller_writes or bool(self._backlog)
+        self._lane.writing = bool(self._shut or self._written_by_caller or self._backlog or self._queued)
         self._changed.notify_all()
 
     def _send_backlog(self) -> None:
         while True:
             self._write_backlog(_TICK_SECS)
-            with self._changed:
+            with self._lock:
                 if not self._backlog:
                     self._thread = None
                     return
@@ -118,7 +151,7 @@ class Outbox:
                 return
         except ConnectionError:  # the peer is gone, and the next send will say so
             pass
-        with self._changed:
+        with self._lock:
             self._backlog_cost -= message.cost_of(self._backlog.popleft().size)
             self._settle()
 

@@ -16,6 +16,13 @@ class Elements(NamedTuple):
     item_bytes: int
     partial_item_bytes: int
 
+    @property
+    def size(self) -> int:
+        return self.length * self.item_bytes
+
+    def bytes_of(self, partial: bool) -> int:
+        return self.partial_item_bytes if partial else self.item_bytes
+
 
 class Stages(NamedTuple):
     merges: Sequence[Sequence[Merge]]
@@ -129,7 +136,7 @@ class _Builder:
         return _Holding(OUTPUT, -chunk.start, self._elements.item_bytes)
 
     def _buffer(self, key: tuple[int, int], team: Team, part: range, partial: bool) -> _Holding:
-        item_bytes = self._elements.partial_item_bytes if partial else self._elements.item_bytes
+        item_bytes = self._elements.bytes_of(partial)
         if key not in self._scratch:
             longest_slice = -(-self._longest_chunk // len(team.ranks))
             self._scratch[key] = self.plan.scratch(longest_slice * item_bytes)._replace(partial=partial)

@@ -47,7 +47,7 @@ class Engine:
     ) -> None:
         self._rank, self._group, self._legs, self._on_wait, self._on_miss = rank, group, legs, on_wait, on_miss
         self._lanes: Sequence[Lane] = lanes
-        self.number = self.finished = self.claims = 0
+        self.number = self.finished = self.claims = self.caller = 0
         self.busy = False
         self._signature, self._began, self._next_tick = b"", 0.0, 0.0
 
@@ -77,7 +77,6 @@ class Engine:
             Space.ATTACHED: [attachment for _, attachment in records],
         }
         self._run_steps(call, memory)
-        self.finished = self.number
         return None
 
     def _open(self, call: Call, inputs: Sequence[Array]) -> list[tuple[bytes, memoryview]]:

@@ -2,10 +2,14 @@
 
 import logging
 from collections.abc import Collection
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from eagermesh.collectives import message
+from eagermesh.collectives.futures import CallFuture
 from eagermesh.collectives.inbox import Inbox
 from eagermesh.collectives.matching import Request
 from eagermesh.collectives.message import Envelope, checked_tag
@@ -15,12 +19,26 @@ from eagermesh.collectives.seat import Seat
 from eagermesh.collectives.standing import Standing
 from eagermesh.collectives.values import Destination, checked_rank, take
 from eagermesh.core.deadline import Deadline
-from eagermesh.core.errors import DeadlineError, Error, PeerLostError
+from eagermesh.core.dtypes import Array
+from eagermesh.core.errors import AbortedError, DeadlineError, Error, PeerLostError
 
 log = logging.getLogger("eagermesh")
 
 _NOTICE_WAIT_SECS = 1.0
 _FLUSH_POLL_SECS = 0.005
+_SURELY_BUFFERED = 128 << 10
+
+ANY = object()  # as a source
+
+
+@dataclass
+class _Parcel:
+    title: str
+    dst: int
+    envelope: Envelope
+    values: Array
+    deadline: Deadline
+    abandoned: bool = False
 
 
 class Post:
@@ -32,26 +50,61 @@ class Post:
         self._draining: set[int] = set()
 
     def send(self, x: Any, dst: Any, tag: Any, timeout: Any) -> None:
-        self._standing.require_own_process()
-        dst, tag, deadline = checked_rank(dst, self._size, "dst"), checked_tag(tag), self._standing.deadline(timeout)
-        value, title = take(x), f"send(dst={dst}, tag={tag!r})"
-        envelope = Envelope(tag, value.array.dtype, value.array.shape, value.flavour)
-        if error := self._roster.absence(title, [dst]):
-            raise error
-        if dst == self._roster.rank:
-            self._inbox.send_to_self(envelope, value.array)
-            return
-        try:
-            self._outboxes[dst].send(envelope.encode(), value.array, lambda: self._check_send(title, dst, deadline))
-        except Error:
-            raise
-        except ConnectionError as broken:
-            raise self._explain_broken_link(title, dst, broken) from None
+        self._send(self._parcel(x, dst, tag, timeout), after_earlier=True)
+
+    def send_later(self, x: Any, dst: Any, tag: Any, timeout: Any) -> CallFuture:
+        return self._send_later(self._parcel(x, dst, tag, timeout))
 
     def receive(self, src: Any, tag: Any, out: Any, timeout: Any) -> Any:
-        src = checked_rank(src, self._size, "src")
-        request = self._request(f"recv(src={src}, tag={tag!r})", [src], tag, out, timeout)
-        return self._open(request, self._inbox.receive(request))
+        """With `ANY` as the source, gives the source too."""
+        request = self._request(src, tag, out, timeout)
+        return self._open(request, self._inbox.receive(request), src is ANY)
+
+    def receive_later(self, src: Any, tag: Any, out: Any, timeout: Any) -> CallFuture:
+        request, future = self._request(src, tag, out, timeout), CallFuture()
+        future.withdraw = partial(self._inbox.withdraw, request)
+        self._inbox.receive_later(
+            request, lambda: future.settle(lambda: self._open(request, request.result(), src is ANY))
+        )
+        return future
+
+    def exchange(self, x: Any, dst: Any, src: Any, tag: Any, out: Any, timeout: Any) -> Any:
+        """Sends and receives at once, so that a ring of ranks needs no buffer however large the arrays are."""
+        parcel, request = self._both(x, dst, src, tag, out, timeout)
+        if not parcel or not request or parcel.values.nbytes <= _SURELY_BUFFERED:
+            if parcel:
+                self._send(parcel, after_earlier=True)
+            return request and self._open(request, self._inbox.receive(request))
+        sent = self._send_later(parcel)
+        try:
+            received = self._inbox.receive(request)
+            sent.result()
+        except BaseException:
+            parcel.abandoned = True
+            self._inbox.abandon(request)
+            sent.exception()  # `x` is the caller's again only once the send has ended
+            raise
+        return self._open(request, received)
+
+    def exchange_later(self, x: Any, dst: Any, src: Any, tag: Any, out: Any, timeout: Any) -> CallFuture:
+        parcel, request = self._both(x, dst, src, tag, out, timeout)
+        future, sent = CallFuture(), self._send_later(parcel) if parcel else CallFuture()
+        if not parcel:
+            sent.set_result(None)
+
+        def outcome() -> Any:
+            if request and sent.exception():
+                self._inbox.abandon(request)
+            return sent.result() or (request and self._open(request, request.result()))
+
+        def once_sent() -> None:
+            sent.add_done_callback(lambda _: future.settle(outcome))
+
+        if request:
+            self._inbox.receive_later(request, once_sent)
+        else:
+            once_sent()
+        return future
 
     def react(self) -> None:
         """Follows the roster."""
@@ -103,23 +156,73 @@ class Post:
         self._roster.flushing.discard(rank)
         self._seat.monitor.hang_up(rank)
 
-    def _request(self, title: str, sources: Collection[int], tag: Any, out: Any, timeout: Any) -> Request:
+    def _parcel(self, x: Any, dst: Any, tag: Any, timeout: Any) -> _Parcel:
         self._standing.require_own_process()
+        dst, tag, deadline = checked_rank(dst, self._size, "dst"), checked_tag(tag), self._standing.deadline(timeout)
+        values, flavour, _ = take(x)
+        return _Parcel(
+            f"send(dst={dst}, tag={tag!r})", dst, Envelope(tag, values.dtype, values.shape, flavour), values, deadline
+        )
+
+    def _request(self, src: Any, tag: Any, out: Any, timeout: Any) -> Request:
+        self._standing.require_own_process()
+        sources = range(self._size) if src is ANY else [checked_rank(src, self._size, "src")]
+        tag, destination = checked_tag(tag), None if out is None else Destination(out)
+        title = f"recv_any(tag={tag!r})" if src is ANY else f"recv(src={src}, tag={tag!r})"
         if error := self._roster.absence(title, ()):
             raise error
-        destination = None if out is None else Destination(out)
-        return Request(title, sources, checked_tag(tag), self._standing.deadline(timeout), destination)
+        return Request(title, sources, tag, self._standing.deadline(timeout), destination)
 
-    def _open(self, request: Request, received: Message) -> Any:
+    def _both(
+        self, x: Any, dst: Any, src: Any, tag: Any, out: Any, timeout: Any
+    ) -> tuple[_Parcel | None, Request | None]:
+        parcel = None if dst is None else self._parcel(x, dst, tag, timeout)
+        request = None if src is None else self._request(src, tag, out, timeout)
+        memory = request.memory if request else None
+        if parcel and memory is not None and np.may_share_memory(parcel.values, memory):
+            parcel.values = parcel.values.copy()
+        return parcel, request
+
+    def _open(self, request: Request, received: Message, with_source: bool = False) -> Any:
         if request.destination:
             return request.destination.fill(received.array)
-        return received.envelope.flavour.restore(received.array, self._standing.make_tensor)
+        value = received.envelope.flavour.restore(received.array, self._standing.make_tensor)
+        return (received.source, value) if with_source else value
 
-    def _check_send(self, title: str, dst: int, deadline: Deadline) -> None:
-        roster = self._roster
-        if error := roster.absence(title, [dst]) or roster.unreported_death(title):
+    def _send_later(self, parcel: _Parcel) -> CallFuture:
+        future = CallFuture()
+        job = partial(future.settle, partial(self._send, parcel))
+        if parcel.dst == self._roster.rank:
+            job()
+        else:
+            self._outboxes[parcel.dst].send_later(job)
+        return future
+
+    def _send(self, parcel: _Parcel, after_earlier: bool = False) -> None:
+        if error := self._roster.absence(parcel.title, [parcel.dst]):
             raise error
-        reason = f"waiting for {roster.name([dst])} to receive: only {message.BUFFER_LIMIT >> 20} MiB is buffered"
+        if parcel.dst == self._roster.rank:
+            self._inbox.send_to_self(parcel.envelope, parcel.values)
+            return
+        outbox, check = self._outboxes[parcel.dst], partial(self._check_send, parcel)
+        try:
+            if after_earlier:
+                outbox.await_earlier(check)
+            outbox.send(parcel.envelope.encode(), parcel.values, check)
+        except Error:
+            raise
+        except ConnectionError as broken:
+            raise self._explain_broken_link(parcel.title, parcel.dst, broken) from None
+
+    def _check_send(self, parcel: _Parcel) -> None:
+        roster, title, deadline = self._roster, parcel.title, parcel.deadline
+        if parcel.abandoned:
+            raise AbortedError(f"{title} was abandoned")
+        if error := roster.absence(title, [parcel.dst]) or roster.unreported_death(title):
+            raise error
+        reason = (
+            f"waiting for {roster.name([parcel.dst])} to receive: only {message.BUFFER_LIMIT >> 20} MiB is buffered"
+        )
         if deadline.expired:
             raise DeadlineError(f"{title} timed out on rank {roster.rank} after {deadline.seconds:g} s, {reason}")
         if deadline.report_due():

@@ -33,6 +33,10 @@ class Reader:
         self.held_up: Envelope | None = None  # the next message, if it has nowhere to go
         self._stage = _start()
 
+    def next_message(self) -> None:
+        """Follows the delivery of the message that `advance` returned, which it returns again until then."""
+        self._stage = _start()
+
     @property
     def is_between_messages(self) -> bool:
         return self._stage.fixed is None and self._stage.transfer.left == FIXED.size
@@ -48,8 +52,11 @@ class Reader:
                     return moved or transfer.left < before
                 moved |= before > 0
                 if envelope:
-                    (array, ending), self._stage = transfer.parts, _start()
-                    return Message(self.source, envelope, array) if ending[0] else True
+                    array, ending = transfer.parts
+                    if ending[0]:
+                        return Message(self.source, envelope, array)
+                    self.next_message()
+                    return True
                 if fixed is None:
                     fixed = transfer.parts[0]
                     self._stage = _Stage(Transfer(np.empty(Envelope.bytes_after(fixed), np.uint8)), fixed)

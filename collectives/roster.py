@@ -19,16 +19,16 @@ class Ending:
     error: str
     message: str
     lost: Sequence[int] = ()
-    finished: Mapping[str, int] | None = None  # calls that it completed on each channel; unknown if it vanished
+    finished: int | None = None  # collectives that it completed; unknown if it vanished
     heard: float = field(default_factory=time.monotonic)
 
     @classmethod
-    def of(cls, error: Error, finished: Mapping[str, int] | None) -> "Ending":
+    def of(cls, error: Error, finished: int | None) -> "Ending":
         return cls(error_name(error), str(error), error.ranks if isinstance(error, PeerLostError) else (), finished)
 
     @classmethod
     def from_notice(cls, notice: Mapping[str, Any]) -> "Ending":
-        finished = {str(channel): int(count) for channel, count in notice["finished"].items()}
+        finished = int(notice["finished"])
         return cls(str(notice["error"]), str(notice["message"]), [int(rank) for rank in notice["lost"]], finished)
 
     @property
@@ -48,7 +48,7 @@ class Roster:
         self.departures: dict[int, Ending] = {}  # ranks that left or vanished
         self.flushing: set[int] = set()  # ranks that left, and whose last messages are still on their way
         self.stopped: Ending | None = None  # an abort or our own close, which ends sends and receives too
-        self.waiting: dict[tuple[str, int], int] = {}  # the call that a rank last said it was waiting in
+        self.waiting: dict[int, int] = {}  # the call that a rank last said it was waiting in
         self._reported_deaths: set[int] = set()
 
     def name(self, ranks: Collection[int]) -> str:
@@ -75,13 +75,13 @@ class Roster:
             return self._error(title, [own], "this group's collectives ended earlier, when ")
         return self._error(title, list(self.endings.values()))
 
-    def obstacle(self, title: str, channel: str, number: int, awaited: Collection[int]) -> Error | None:
+    def obstacle(self, title: str, number: int, awaited: Collection[int]) -> Error | None:
         """Why a collective that is under way cannot succeed."""
 
         def blocks(rank: int, ending: Ending) -> bool:
             if ending.finished is None:
                 return rank in awaited or ending.is_settled_death
-            return ending.finished.get(channel, 0) < number
+            return ending.finished < number
 
         if self.stopped:
             return self._error(title, [self.stopped])
@@ -113,4 +113,4 @@ class Roster:
 
 
 def aborted(message: str) -> Ending:
-    return Ending.of(AbortedError(message), {})
+    return Ending.of(AbortedError(message), 0)

@@ -1,13 +1,19 @@
 """All that one rank holds once its group has formed."""
 
 import contextlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from eagermesh.collectives.arena import Arena
 from eagermesh.collectives.linker import Lanes
 from eagermesh.collectives.monitor import Monitor
 from eagermesh.collectives.roster import Roster
 from eagermesh.collectives.survey import Survey
+from eagermesh.core.deadline import Deadline
+
+# (a label that is new in this group, the ranks in their new order, deadline, default timeout) to a Group
+PartFormer: TypeAlias = Callable[[str, Sequence[int], Deadline, float], Any]
 
 
 @dataclass(frozen=True)
@@ -19,4 +25,5 @@ class Seat:
     lanes: Lanes
     message_lanes: Lanes
     arena: Arena | None
+    form_part: PartFormer
     resources: contextlib.ExitStack  # releases all of the above

@@ -3,13 +3,15 @@
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from eagermesh.collectives import backend
+from eagermesh.collectives.mismatch import require_agreement
 from eagermesh.collectives.plan import Plan, Recipe
-from eagermesh.collectives.signature import Signature, require_agreement
+from eagermesh.collectives.signature import Signature
 from eagermesh.collectives.topology import Topology
 from eagermesh.collectives.values import TensorFactory
+from eagermesh.core.deadline import Deadline
 from eagermesh.core.dtypes import Array
 
 
@@ -48,18 +50,26 @@ class Session:
     def __init__(
         self,
         engine: backend.Engine,
+        channel_key: int,
         topology: Topology,
         rank: int,
         name: str | None,
         make_tensor: TensorFactory,
+        deadline: Deadline,
         records: list[tuple[bytes, bytes]] | None,
     ) -> None:
         self.topology, self.rank, self.size = topology, rank, topology.size
-        self.name, self.make_tensor = name, make_tensor
+        self._channel_key = channel_key
+        self.name, self.make_tensor, self.deadline = name, make_tensor, deadline
         self.owes_opening = records is None  # peers will wait for a record from this rank
         self.in_step = records is None  # an error now leaves this rank and its peers at the same point
         self._only_exchange: tuple[backend.Call, Sequence[Array], Sequence[Array]] | None = None
         self._engine, self._records, self._opened = engine, records, records is not None
+
+    @property
+    def label(self) -> str:
+        """Once the call has opened, this is the same on every rank, and no other call's."""
+        return f"{self._channel_key}:{self._engine.number}"
 
     def exchange(
         self, signature: Signature, method: Method, inputs: Sequence[Array] = (), outputs: Sequence[Array] = ()
@@ -83,8 +93,8 @@ class Session:
             self.compare([statement.signature for statement in statements])
             raise AssertionError("signatures differed in bytes, but in no field")
 
-    def compare(self, signatures: Sequence[Signature]) -> None:
-        require_agreement(signatures, self._engine.number)
+    def compare(self, signatures: Sequence[Signature], any_length: bool = False) -> None:
+        require_agreement(signatures, self._engine.number, any_length)
 
     def go_on(self) -> None:
         """Says that every rank will make another exchange, so that a failure before it is told to the peers."""
@@ -100,6 +110,12 @@ class Session:
             call, inputs, outputs = self._only_exchange
             if _consists_of(x, inputs) and _consists_of(result, outputs):
                 self._engine.remember(kind, variant, x, self.name, call, result)
+
+
+# A collective is a function of (session, variant, x, out), which checks its arguments, states its signature and
+# names its algorithm. If it makes one exchange straight from `x` to its result, the engine repeats it without
+# Python whenever the variant, name, dtype and shape are the same.
+Kind: TypeAlias = Callable[[Session, Any, Any, Any], Any]
 
 
 def _consists_of(value: Any, arrays: Sequence[Array]) -> bool:

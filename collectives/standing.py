@@ -1,4 +1,4 @@
-"""A rank's own state in its group, which its channels and its messages share."""
+"""A rank's own state in its group, which its collectives and its messages share."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ class Standing:
     def __init__(self, seat: Seat, timeout: float) -> None:
         self.timeout = timeout
         self.make_tensor: TensorFactory = lambda array: array
-        self.progress: dict[str, Callable[[], int]] = {}  # the calls finished, for each channel
+        self.finished: Callable[[], int] = lambda: 0  # how many collectives
         self.on_end: Callable[[], None] = lambda: None
         self.inherited = False
         self._seat = seat
@@ -28,7 +28,7 @@ class Standing:
             raise forking.inherited_error("group")
 
     def ending(self, error: Error) -> Ending:
-        return Ending.of(error, {label: finished() for label, finished in list(self.progress.items())})
+        return Ending.of(error, self.finished())
 
     def end(self, error: Error) -> None:
         """Ends this generation's collectives here, and tells the peers why."""

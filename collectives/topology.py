@@ -13,6 +13,7 @@ class Limits:
     piece: int = 512 << 10  # bytes for one peer in one round of a pipeline
     window_piece: int = 64 << 10  # the same through windows, where it should stay in the second-level cache
     windowed: int = 32 << 20  # up to here, two copies through a window beat a system call that pins every page
+    ringed: int = 64 << 10  # the same through a ring, for bytes that are only moved
     chunk: int = 4 << 20  # bytes of the array in one round of a pipeline
     shortest_piece: int = 32 << 10  # below this, fewer messages matter more than fewer rounds
     flat_ranks: int = 8  # a group up to this size may send to every peer at once

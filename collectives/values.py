@@ -54,7 +54,19 @@ def take(x: object) -> Value:
         raise InvalidArgumentError("a Python integer must fit in int64")
     if isinstance(x, int | float | complex):
         return Value(np.asarray(x), Flavour.PYTHON_SCALAR, x)
-    raise InvalidArgumentError(f"expected an array, a tensor or a number, not {type(x).__name__}")
+    return Value(packed(_view_of(x, "expected an array, a tensor or a number")), Flavour.ARRAY, x)
+
+
+def _view_of(x: Any, expectation: str) -> Array:
+    """The memory of anything with DLPack or the buffer protocol."""
+    if isinstance(x, np.ndarray):
+        return np.asarray(x)
+    try:
+        return np.from_dlpack(x) if hasattr(x, "__dlpack__") else np.asarray(memoryview(x))
+    except TypeError:
+        raise InvalidArgumentError(f"{expectation}, not {type(x).__name__}") from None
+    except (BufferError, RuntimeError, ValueError) as error:
+        raise InvalidArgumentError(f"cannot use the memory of this {type(x).__name__}: {error}") from None
 
 
 def checked_rank(rank: Any, size: int, role: str) -> int:
@@ -68,13 +80,12 @@ class Destination:
 
     def __init__(self, out: Any) -> None:
         self._out: Any = out
-        if not isinstance(out, np.ndarray | TensorLike):
-            raise InvalidArgumentError(f"out must be an array or a tensor, not {type(out).__name__}")
-        self._view = np.asarray(out) if isinstance(out, np.ndarray) else None
+        self._view = None if isinstance(out, TensorLike) else _view_of(out, "out must be an array or a tensor")
         if self._view is not None and not self._view.flags.writeable:
             raise InvalidArgumentError("out is read-only")
-        self.dtype: DType = as_dtype(self._out.dtype)
-        self.shape: tuple[int, ...] = tuple(self._out.shape)
+        described = self._out if self._view is None else self._view
+        self.dtype: DType = as_dtype(described.dtype)
+        self.shape: tuple[int, ...] = tuple(described.shape)
 
     def misfit(self, shape: tuple[int, ...], dtype: DType) -> str | None:
         fields = [("dtype", dtype, self.dtype), ("shape", shape, self.shape)]

@@ -11,7 +11,9 @@ from eagermesh.collectives.topology import Limits
 from eagermesh.core.deadline import Deadline
 
 # With these, arrays of a few hundred bytes are cut into many chunks, and groups of three count as large.
-TINY = Limits(attached=32, piece=64, window_piece=32, windowed=600, chunk=256, shortest_piece=48, flat_ranks=2)
+TINY = Limits(
+    attached=32, piece=64, window_piece=32, windowed=600, ringed=200, chunk=256, shortest_piece=48, flat_ranks=2
+)
 
 
 class Unwatched:

@@ -53,6 +53,15 @@ static inline bool is_packed(PyObject *object)
     return PyArray_CheckExact(object) && PyArray_ISCARRAY_RO((PyArrayObject *)object);
 }
 
+/* The code of an array's dtype, or -1. */
+static inline int code_of(PyArrayObject *array)
+{
+    int code = DTYPE_COUNT - 1;
+    while (code >= 0 && dtypes[code]->type_num != PyArray_TYPE(array))
+        code--;
+    return code;
+}
+
 static inline size_t size_of(PyArrayObject *array)
 {
     size_t size = PyArray_ITEMSIZE(array);
@@ -102,6 +111,12 @@ static inline void copy(char *to, const char *from, size_t size)
     else
         copy_long(to, from, size);
 }
+
+/* fusion.c */
+PyObject *describe_arrays(PyObject *module, PyObject *args);
+PyObject *allocate_arrays(PyObject *module, PyObject *args);
+PyObject *pack_arrays(PyObject *module, PyObject *args);
+PyObject *unpack_arrays(PyObject *module, PyObject *args);
 
 /* pool.c */
 int pool_init(void);

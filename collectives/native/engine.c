@@ -34,6 +34,7 @@ void release_gil(Engine *engine)
     for (int rank = 0; rank < engine->size; rank++)
         if (engine->lanes[rank])
             engine->lanes[rank]->users++;
+    engine->caller = PyThread_get_thread_ident();
     engine->began = now();
     engine->next_tick = engine->began + FIRST_TICK;
     engine->thread = PyEval_SaveThread();
@@ -45,6 +46,7 @@ static void retake_gil(Engine *engine)
         return;
     PyEval_RestoreThread(engine->thread);
     engine->thread = NULL;
+    engine->caller = 0;
     for (int rank = 0; rank < engine->size; rank++)
         if (engine->lanes[rank])
             lane_unpin(engine->lanes[rank]);
@@ -142,8 +144,6 @@ Outcome perform(Engine *engine, Call *call, PyObject *timeout, bool continues)
     retake_gil(engine);
     engine->running = false;
     Py_CLEAR(engine->call);
-    if (outcome == DONE)
-        engine->finished = engine->number;
     if (outcome == FAILED) {
         engine->failed = true;
         free_buffers(engine);
@@ -304,6 +304,7 @@ static PyMethodDef methods[] = {
 static PyMemberDef members[] = {
     {"number", T_ULONGLONG, offsetof(Engine, number), READONLY},
     {"finished", T_ULONGLONG, offsetof(Engine, finished)},
+    {"caller", T_ULONG, offsetof(Engine, caller), READONLY},
     {"claims", T_INT, offsetof(Engine, claims)},
     {"busy", T_BOOL, offsetof(Engine, busy), READONLY},
     {NULL},

@@ -67,6 +67,7 @@ typedef struct {
     int array_counts[2];
     size_t shift; /* how far the plan's loop has moved along them */
     PyThreadState *thread; /* while the GIL is released */
+    unsigned long caller;  /* the same thread, as Python names it */
     int64_t began, next_tick;
     const char *fault;
 } Engine;

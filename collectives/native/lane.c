@@ -30,21 +30,25 @@ static size_t until_wrap(const Lane *lane, uint64_t position)
     return lane->ring_bytes - (position & (lane->ring_bytes - 1));
 }
 
-static bool known_room(const Lane *lane, size_t size)
+static bool known_room(const Lane *lane, size_t slots, size_t bytes)
 {
-    size_t slots = size <= SLOT_BYTES ? 1 : size / LONGEST_FRAME + 2, bytes = size <= SLOT_BYTES ? 0 : size + 128;
     return lane->written.slots + slots - lane->freed.slots <= SLOT_COUNT &&
            lane->written.bytes + bytes - lane->freed.bytes <= lane->ring_bytes;
 }
 
-bool ring_has_room(Lane *lane, size_t size)
+static bool has_room(Lane *lane, size_t slots, size_t bytes)
 {
-    if (known_room(lane, size))
+    if (known_room(lane, slots, bytes))
         return true;
     lane->freed.slots = atomic_load_explicit(&lane->out->slots_read, memory_order_acquire);
     lane->freed.bytes = atomic_load_explicit(&lane->out->bytes_read, memory_order_acquire);
-    return known_room(lane, size);
+    return known_room(lane, slots, bytes);
 }
+
+static size_t body_bytes(size_t frame) { return frame > SLOT_BYTES ? round_up(frame, 128) : 0; }
+
+/* The ring's end may cut one frame in two. */
+bool ring_has_room(Lane *lane, size_t size) { return has_room(lane, size / LONGEST_FRAME + 2, body_bytes(size)); }
 
 bool ring_readable(Lane *lane)
 {
@@ -61,14 +65,11 @@ static size_t ring_write(Lane *lane, const struct iovec *parts, int count, size_
         size_t length = least(left, LONGEST_FRAME);
         if (length > SLOT_BYTES)
             length = least(length, until_wrap(lane, lane->written.bytes));
-        if (!ring_has_room(lane, length))
+        if (!has_room(lane, 1, body_bytes(length)))
             break;
         Slot *slot = &lane->out->slots[lane->written.slots % SLOT_COUNT];
-        char *into = slot->bytes;
-        if (length > SLOT_BYTES) {
-            into = body(lane, lane->out, lane->written.bytes);
-            lane->written.bytes += round_up(length, 128);
-        }
+        char *into = length > SLOT_BYTES ? body(lane, lane->out, lane->written.bytes) : slot->bytes;
+        lane->written.bytes += body_bytes(length);
         for (size_t filled = 0, piece; filled < length; filled += piece, skip += piece) {
             for (; skip >= parts->iov_len; parts++)
                 skip -= parts->iov_len;
@@ -100,7 +101,7 @@ static size_t ring_read(Lane *lane, char *into, size_t size)
         copy(into + moved, (in_body ? body(lane, lane->in, at->bytes) : slot->bytes) + at->within_frame, piece);
         moved += piece;
         if ((at->within_frame += piece) == length)
-            *at = (Position){at->slots + 1, at->bytes + (in_body ? round_up(length, 128) : 0), 0};
+            *at = (Position){at->slots + 1, at->bytes + body_bytes(length), 0};
     }
     return moved;
 }

@@ -42,9 +42,9 @@ PyObject *lane_send_at_once(Lane *lane, PyObject *const *args, Py_ssize_t count)
         !is_plain_timeout(args[2]))
         Py_RETURN_FALSE;
     PyArrayObject *array = (PyArrayObject *)args[0];
-    for (header.dtype = 0; dtypes[header.dtype]->type_num != PyArray_TYPE(array);)
-        if (++header.dtype == DTYPE_COUNT)
-            Py_RETURN_FALSE;
+    if (code_of(array) < 0)
+        Py_RETURN_FALSE;
+    header.dtype = code_of(array);
     header.flavour = 0;
     header.ndim = PyArray_NDIM(array);
     for (int axis = 0; axis < header.ndim; axis++)
@@ -58,8 +58,9 @@ PyObject *lane_send_at_once(Lane *lane, PyObject *const *args, Py_ssize_t count)
     size_t total = parts[0].iov_len + parts[1].iov_len + 1;
     if (parts[1].iov_len > LONGEST_AT_ONCE || !ring_has_room(lane, total))
         Py_RETURN_FALSE;
-    for (size_t done = 0; done < total;)
-        done += lane_write(lane, parts, 3, done);
+    for (size_t done = 0, moved; done < total; done += moved)
+        if (!(moved = lane_write(lane, parts, 3, done)))
+            return PyErr_Format(PyExc_ConnectionError, "the peer took back room in the ring");
     lane_signal_written(lane);
     Py_RETURN_TRUE;
 }

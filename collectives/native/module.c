@@ -20,6 +20,10 @@ static int load_dtypes(void)
 static PyMethodDef functions[] = {
     {"await_readable", await_readable, METH_VARARGS},
     {"can_reach", can_reach, METH_VARARGS},
+    {"describe", describe_arrays, METH_VARARGS},
+    {"allocate", allocate_arrays, METH_VARARGS},
+    {"pack", pack_arrays, METH_VARARGS},
+    {"unpack", unpack_arrays, METH_VARARGS},
     {"empty", pool_empty, METH_VARARGS},
     {"release_pool", pool_release, METH_NOARGS},
     {NULL},

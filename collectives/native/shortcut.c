@@ -21,7 +21,13 @@ struct Remembered {
 
 enum { KIND, VARIANT, ARGUMENT, OUT, NAME, TIMEOUT, ARGUMENT_COUNT };
 
-static bool is_key(PyObject *key) { return key == Py_None || PyUnicode_CheckExact(key) || PyLong_CheckExact(key); }
+static bool is_atom(PyObject *key) { return key == Py_None || PyUnicode_CheckExact(key) || PyLong_CheckExact(key); }
+
+static bool is_key(PyObject *key)
+{
+    return is_atom(key) || (PyTuple_CheckExact(key) && PyTuple_GET_SIZE(key) == 2 &&
+                            is_atom(PyTuple_GET_ITEM(key, 0)) && is_atom(PyTuple_GET_ITEM(key, 1)));
+}
 
 static bool same_key(PyObject *a, PyObject *b) { return a == b || PyObject_RichCompareBool(a, b, Py_EQ) == 1; }
 
@@ -191,8 +197,10 @@ static PyObject *repeat(Engine *engine, const Remembered *entry, PyObject *const
     set_spans(engine, INPUT, &entry->argument, argument);
     set_spans(engine, OUTPUT, &entry->result, result);
     Outcome outcome = perform(engine, entry->call, args[TIMEOUT], false);
-    if (outcome == DONE)
+    if (outcome == DONE) {
+        engine->finished = engine->number;
         return result;
+    }
     Py_DECREF(result);
     PyObject *records = outcome == DISAGREED ? list_records(engine) : NULL;
     if (!records)

@@ -24,6 +24,16 @@ DISAGREEMENTS = {
     "shape (2,) on rank 0, (3,) on rank 1": lambda w: w.broadcast(ones(2 + w.rank)),
     "name 'a' on rank 0, 'b' on rank 1": lambda w: w.all_reduce(ones(2), name="ab"[w.rank]),
     "name None on rank 0, 'b' on rank 1": lambda w: w.barrier(name=[None, "b"][w.rank]),
+    "shape (2, 3) on rank 0, (3, 4) on rank 1": lambda w: w.all_gather(ones((2 + w.rank, 3 + w.rank))),
+    "shape (1,) on rank 0, (2,) on rank 1": lambda w: w.gather(ones(1 + w.rank), stack=True),
+    "shape () on rank 0, (1,) on rank 1": lambda w: w.all_gather(ones((1,) * w.rank)),
+    "stack False on rank 0, True on rank 1": lambda w: w.all_gather(ones(1), stack=w.rank),
+    "dtype int8 on rank 0, uint8 on rank 1": lambda w: w.all_to_all([ones(1, ["i1", "u1"][w.rank])] * 2),
+    "op 'min' on rank 0, 'max' on rank 1": lambda w: w.reduce_scatter(ones(2), ["min", "max"][w.rank]),
+    "x['a'] is float32 (1,) on rank 0, nothing on rank 1": lambda w: w.all_reduce({"ab"[w.rank]: ones(1)}),
+    "x[1][0] is float32 (1,) on rank 0, float32 (2,) on rank 1": lambda w: w.reduce([1, [ones(1 + w.rank)]]),
+    "x is float32 (1,) on rank 0, a list on rank 1": lambda w: w.broadcast([ones(1)] if w.rank else ones(1)),
+    "x[0] is nothing on rank 0, None on rank 1": lambda w: w.all_reduce([None] * w.rank),
     "kind 'barrier' on rank 0, 'all_reduce' on rank 1": lambda w: w.all_reduce(ones(2)) if w.rank else w.barrier(),
 }
 
@@ -73,6 +83,13 @@ REFUSALS = {
     "not nan": lambda w: w.all_reduce(ones(2), timeout=float("nan")),
     "name must be text": lambda w: w.all_reduce(ones(2), name=3),
     "root must be a rank from 0 to 1, not 2": lambda w: w.broadcast(ones(2), root=2),
+    "a scalar has none": lambda w: w.reduce_scatter(1),
+    "one array for each of 2 ranks, not 1": lambda w: w.all_to_all([ones(1)]),
+    "one dtype, not float32 and int8": lambda w: w.scatter([ones(1), ones(1, "i1")], root=1),
+    "keys must be text or integers": lambda w: w.all_reduce({1.5: ones(1)}),
+    "same structure as x": lambda w: w.all_reduce([ones(1)], out=(ones(1),)),
+    "type function cannot travel": lambda w: w.all_gather_object([ones]),
+    "color must be": lambda w: w.split(1.5),
     "needs a value, not None": lambda w: w.broadcast(None, root=1),
 }
 

@@ -1,0 +1,39 @@
+"""`Group.background`."""
+
+from typing import Any
+
+from eagermesh.collectives.calls import Collectives
+from eagermesh.collectives.futures import CallFuture
+from eagermesh.collectives.participant import Participant
+from eagermesh.collectives.post import ANY
+
+
+class Background(Collectives):
+    """Each call returns an awaitable `concurrent.futures.Future`, and borrows its arguments until that is done.
+
+    Collectives with a name pair by name and occurrence. The rest keep their place among the group's other calls.
+    """
+
+    def __init__(self, participant: Participant) -> None:
+        super().__init__(participant, participant.submit)
+
+    def send(self, x: Any, dst: int, tag: int | str = 0, *, timeout: float | None = None) -> CallFuture:
+        return self._post.send_later(x, dst, tag, timeout)
+
+    def recv(self, src: int, tag: int | str = 0, *, out: Any = None, timeout: float | None = None) -> CallFuture:
+        return self._post.receive_later(src, tag, out, timeout)
+
+    def recv_any(self, tag: int | str = 0, *, timeout: float | None = None) -> CallFuture:
+        return self._post.receive_later(ANY, tag, None, timeout)
+
+    def sendrecv(
+        self,
+        x: Any,
+        dst: int | None,
+        src: int | None,
+        *,
+        tag: int | str = 0,
+        out: Any = None,
+        timeout: float | None = None,
+    ) -> CallFuture:
+        return self._post.exchange_later(x, dst, src, tag, out, timeout)
