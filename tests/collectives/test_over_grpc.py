@@ -13,12 +13,13 @@ import pytest
 
 import eagermesh as em
 from eagermesh.collectives import dialler
+from eagermesh.core.deadline import Deadline
 from eagermesh.core.dtypes import DTYPES
 from tests.exercises import exercise, reduce_until_lost
 from tests.groups import TINY
 from tests.processes import start_tasks, wait_until
 from tests.reference import OPS, assert_same_bits, awkward_values, reduced
-from tests.servers import server_ranks
+from tests.servers import server_ranks, server_with
 from tests.workers import T0, T1, counts
 
 GRPC = {"EAGERMESH_TRANSPORT": "grpc"}
@@ -66,10 +67,10 @@ def test_a_refused_data_port_is_found_at_startup_and_reported_once(closed_port, 
     assert "using grpc" in line and "data port" in line and "Connection refused" in line
 
 
-def test_asking_for_tcp_never_falls_back(closed_port):
-    with pytest.raises(em.Error) as caught, server_ranks(2, "tcp", timeout=0.5, card_of=closed_port):
-        pass
-    assert "connecting the group" in str(caught.value)
+@pytest.mark.parametrize("forced", ["shm", "tcp"])
+def test_only_auto_falls_back(closed_port, forced):
+    with server_with(forced) as server, pytest.raises(em.PeerLostError, match=r"\(tcp: its data port [^;]*$"):
+        server._dialler.dial(closed_port(server), "test", Deadline(10))
 
 
 def test_silent_data_ports_are_tried_once_each_and_together(closed_port, monkeypatch, caplog):

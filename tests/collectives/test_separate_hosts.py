@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -120,6 +121,26 @@ def test_a_bridge_with_the_same_address_on_every_host_is_not_chosen(hosts):
         hosts.run(host, "ip", "link set docker0 up")
     with hosts.start(join_and_exercise, [0, 1]) as tasks:
         assert tasks.results() == [{1: "tcp"}, {0: "tcp"}]
+
+
+def count_internet_sockets():
+    rows = [line.split() for table in Path("/proc/self/net").glob("tcp*") for line in table.read_text().splitlines()]
+    held = {Path(os.path.realpath(link)).name for link in Path("/proc/self/fd").iterdir()}
+    return len(held & {f"socket:[{row[9]}]" for row in rows})
+
+
+def count_sockets_here_and_in_a_child():
+    with em.init() as world:
+        world.barrier()
+        if not (child := os.fork()):
+            os._exit(count_internet_sockets())
+        return count_internet_sockets(), os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), world.barrier()
+
+
+def test_a_forked_child_lets_go_of_a_wildcard_listener_and_its_tunnels(hosts):
+    env = {"EAGERMESH_BIND": "0.0.0.0", "EAGERMESH_TRANSPORT": "grpc"}
+    with hosts.start(count_sockets_here_and_in_a_child, [0, 1], env=lambda rank: env) as tasks:
+        assert [(here > 0, in_child) for here, in_child, _ in tasks.results()] == [(True, 0)] * 2
 
 
 def test_a_task_behind_address_translation_binds_one_address_and_advertises_another(hosts):
