@@ -2,7 +2,7 @@
 
 from eagermesh.collectives.choice import Algorithm, choose
 from eagermesh.collectives.pipeline import Elements, Stages, plan_pipeline
-from eagermesh.collectives.plan import INPUT, OUTPUT, Place, Plan, Recipe, Space
+from eagermesh.collectives.plan import CACHE_LINE, INPUT, OUTPUT, Place, Plan, Recipe, Space
 from eagermesh.collectives.teams import Spread, Team
 from eagermesh.collectives.topology import Topology
 
@@ -23,13 +23,18 @@ def broadcast(topology: Topology, rank: int, root: int, size: int) -> Recipe:
 
 
 def _direct(topology: Topology, rank: int, root: int, size: int) -> Plan:
-    plan = Plan()
+    """The others pull most of the array. The root, which has less to do, pushes the end of it to each."""
+    plan, peers = Plan(), topology.peers_of(root)
+    pushed = size // (3 * len(peers)) // CACHE_LINE * CACHE_LINE
+    pulled = size - pushed
     if rank == root:
+        for peer in peers:
+            plan.copy(OUTPUT.at(pulled)._replace(owner=peer), INPUT.at(pulled), pushed)
         plan.copy(OUTPUT, INPUT, size)
-        plan.part_from((), topology.peers_of(root))
+        plan.part_from(peers, peers)
     else:
-        plan.copy(OUTPUT, INPUT._replace(owner=root), size)
-        plan.part_from([root], ())
+        plan.copy(OUTPUT, INPUT._replace(owner=root), pulled)
+        plan.part_from([root], [root])
     return plan
 
 

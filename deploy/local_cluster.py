@@ -31,7 +31,12 @@ class LocalCluster:
     def __init__(self, n: int) -> None:
         size = settings.whole_number(n, "the number of workers", 1, MAX_PROCESSES)
         self.token = secrets.token_urlsafe(32)
-        self._env = {**shared_environment(size), "EAGERMESH_TOKEN": self.token, "EAGERMESH_DATA_PORT": ""}
+        self._env = {
+            **shared_environment(size),
+            "EAGERMESH_TOKEN": self.token,
+            "EAGERMESH_DATA_PORT": "",
+            "EAGERMESH_BIND": "",
+        }
         self._addresses = ["127.0.0.1:0"] * size
         self._pids = [0] * size
         self._workers: dict[int, KeptProcess] = {}

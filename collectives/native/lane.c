@@ -56,6 +56,13 @@ bool ring_readable(Lane *lane)
     return atomic_load_explicit(&slot->sequence, memory_order_acquire) == (uint32_t)(lane->read.slots + 1);
 }
 
+void publish(Lane *lane, Slot *slot, uint32_t length)
+{
+    atomic_store_explicit(&slot->length, length, memory_order_relaxed);
+    atomic_store_explicit(&slot->sequence, ++lane->written.slots, memory_order_release);
+    lane->must_signal = true;
+}
+
 static size_t ring_write(Lane *lane, const struct iovec *parts, int count, size_t skip)
 {
     size_t left = -skip, moved = 0;
@@ -76,9 +83,7 @@ static size_t ring_write(Lane *lane, const struct iovec *parts, int count, size_
             piece = least(parts->iov_len - skip, length - filled);
             copy(into + filled, (char *)parts->iov_base + skip, piece);
         }
-        atomic_store_explicit(&slot->length, length, memory_order_relaxed);
-        atomic_store_explicit(&slot->sequence, ++lane->written.slots, memory_order_release);
-        lane->must_signal = true;
+        publish(lane, slot, length);
         moved += length;
         left -= length;
     }
@@ -93,6 +98,8 @@ static size_t ring_read(Lane *lane, char *into, size_t size)
         Slot *slot = &lane->in->slots[at->slots % SLOT_COUNT];
         size_t length = atomic_load_explicit(&slot->length, memory_order_relaxed);
         bool in_body = length > SLOT_BYTES;
+        if (length == OFFER)
+            break;
         if (length <= at->within_frame || (in_body && length > until_wrap(lane, at->bytes))) {
             lane_end(lane, EPROTO);
             break;
@@ -117,6 +124,12 @@ static void wake(Lane *lane, _Atomic uint32_t *sleeper)
         syscall(SYS_futex, sleeper, FUTEX_WAKE, 1, NULL, NULL, 0);
 }
 
+void wake_writer(Lane *lane)
+{
+    atomic_thread_fence(memory_order_seq_cst);
+    wake(lane, &lane->in->writer_sleeps);
+}
+
 void lane_signal_read(Lane *lane)
 {
     if (!lane->in || lane->read.slots == lane->slots_reported)
@@ -126,8 +139,7 @@ void lane_signal_read(Lane *lane)
         return;
     atomic_store_explicit(&lane->in->bytes_read, lane->bytes_reported = lane->read.bytes, memory_order_release);
     atomic_store_explicit(&lane->in->slots_read, lane->slots_reported = lane->read.slots, memory_order_release);
-    atomic_thread_fence(memory_order_seq_cst);
-    wake(lane, &lane->in->writer_sleeps);
+    wake_writer(lane);
 }
 
 void lane_signal_written(Lane *lane)

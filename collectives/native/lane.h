@@ -12,6 +12,7 @@
 #define SLOT_COUNT 128
 #define SLOT_BYTES 120
 #define RING_HEAD_BYTES (20 << 10)
+#define OFFER UINT32_MAX /* in place of a frame's length: see offer.c */
 #define LONGEST_FRAME ((size_t)32 << 10)
 
 typedef struct {
@@ -57,6 +58,7 @@ typedef struct {
     Position read, written, freed;
     uint64_t slots_reported, bytes_reported;
     bool must_signal;
+    bool is_unreachable; /* the peer could not take an offer */
     pid_t own_pid, pid; /* the second is the peer's, if its memory can be reached */
     char *arena; /* the peer's shared arrays */
     size_t arena_bytes;
@@ -79,6 +81,8 @@ void lane_signal_read(Lane *lane);
 void lane_signal_written(Lane *lane);
 bool ring_readable(Lane *lane);
 bool ring_has_room(Lane *lane, size_t size);
+void publish(Lane *lane, Slot *slot, uint32_t length);
+void wake_writer(Lane *lane);
 
 void lane_end(Lane *lane, int error);
 void lane_unpin(Lane *lane);
@@ -89,6 +93,10 @@ PyObject *lane_write_parts(Lane *lane, PyObject *args);
 PyObject *lane_send_at_once(Lane *lane, PyObject *const *args, Py_ssize_t count);
 PyObject *lane_receive_at_once(Lane *lane, PyObject *const *args, Py_ssize_t count);
 PyObject *await_readable(PyObject *module, PyObject *args);
+
+/* offer.c. Both return the bytes that the reader took. The first needs a free slot. */
+size_t make_offer(Lane *lane, const char *start, size_t size, int64_t patience, int64_t limit);
+size_t take_offer(Lane *lane, char *into, size_t size);
 
 /* reach.c */
 bool pull(Lane *lane, char *into, uint64_t address, size_t size);

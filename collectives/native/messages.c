@@ -4,6 +4,8 @@
 #define MOST_PARTS 4
 #define LONGEST_TAG 64
 #define LONGEST_AT_ONCE ((size_t)128 << 10)
+/* With more ranks than cores, a sender may need a few turns on one, however soon it would be done. */
+#define FEWEST_YIELDS 4
 #define WHOLE 1
 
 enum { INTEGER_TAG, TEXT_TAG };
@@ -69,7 +71,8 @@ static bool read_soon(Lane *lane, void *into, size_t size, Stall *stall)
 {
     for (size_t done = 0, moved; done < size; done += moved)
         if (!(moved = lane_read(lane, (char *)into + done, size - done)) &&
-            !(linger(stall, &(Need){lane, 0, POLLIN}, 1) && stall_length(stall) < LONGEST_WAIT_WITH_GIL))
+            !(linger(stall, &(Need){lane, 0, POLLIN}, 1) &&
+              (stall_length(stall) < LONGEST_WAIT_WITH_GIL || stall->yields <= FEWEST_YIELDS)))
             return false;
     return true;
 }
@@ -121,11 +124,40 @@ PyObject *lane_receive_at_once(Lane *lane, PyObject *const *args, Py_ssize_t cou
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
-static size_t read_some(Lane *lane, const struct iovec *parts, size_t skip)
+static struct iovec rest_of_part(const struct iovec *parts, size_t skip)
 {
     for (; skip >= parts->iov_len; parts++)
         skip -= parts->iov_len;
-    return lane_read(lane, (char *)parts->iov_base + skip, parts->iov_len - skip);
+    return (struct iovec){(char *)parts->iov_base + skip, parts->iov_len - skip};
+}
+
+static size_t read_some(Lane *lane, const struct iovec *parts, size_t done)
+{
+    struct iovec rest = rest_of_part(parts, done);
+    size_t moved = lane->in ? take_offer(lane, rest.iov_base, rest.iov_len) : 0;
+    moved = moved ? moved : lane_read(lane, rest.iov_base, rest.iov_len);
+    lane_signal_read(lane);
+    return moved;
+}
+
+/* Until a long part has been offered, nothing of it is written. Waiting for the reader uses up the patience. */
+static size_t write_some(Lane *lane, const struct iovec *parts, int count, size_t done, bool *may_offer,
+                         int64_t *patience, int64_t limit)
+{
+    struct iovec rest = rest_of_part(parts, done);
+    if (*may_offer && rest.iov_len > LONGEST_AT_ONCE) {
+        if (!ring_has_room(lane, 0))
+            return 0;
+        size_t taken = make_offer(lane, rest.iov_base, rest.iov_len, *patience, limit);
+        *may_offer = false;
+        if (!lane->is_unreachable)
+            *patience = 0;
+        if (taken)
+            return taken;
+    }
+    size_t moved = *may_offer ? lane_write(lane, &rest, 1, 0) : lane_write(lane, parts, count, done);
+    lane_signal_written(lane);
+    return moved;
 }
 
 static void move_parts(Lane *lane, const struct iovec *parts, int count, size_t total, size_t *done, short event,
@@ -134,16 +166,17 @@ static void move_parts(Lane *lane, const struct iovec *parts, int count, size_t 
     Stall stall = {0};
     Need need = {lane, 0, event};
     struct pollfd sockets[2];
+    bool may_offer = lane->pid && !lane->is_unreachable && patience && total - *done > LONGEST_AT_ONCE;
     for (int64_t limit = now() + TICK; *done < total;) {
-        size_t moved = event == POLLIN ? read_some(lane, parts, *done) : lane_write(lane, parts, count, *done);
-        (event == POLLIN ? lane_signal_read : lane_signal_written)(lane);
+        size_t moved = event == POLLIN ? read_some(lane, parts, *done)
+                                       : write_some(lane, parts, count, *done, &may_offer, &patience, limit);
         *done += moved;
         if (*done == total || (!moved && (lane->ended || stall_length(&stall) >= patience)) || now() >= limit)
             return;
         if (moved)
             stall = (Stall){0};
         else if (!linger(&stall, &need, 1)) {
-            int64_t nap = least(patience - stall_length(&stall), TICK);
+            int64_t left = patience - stall_length(&stall), nap = left < TICK ? left : TICK;
             if (event == POLLIN)
                 sleep_on(&need, 1, sockets, -1, nap);
             else

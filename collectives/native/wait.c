@@ -40,8 +40,10 @@ bool linger(Stall *stall, const Need *needs, int count)
         stall->since = stall->latest;
     if (stall_length(stall) >= LONGEST_LINGER)
         return false;
-    if (!spins)
+    if (!spins) {
+        stall->yields++;
         sched_yield();
+    }
     return true;
 }
 
@@ -97,16 +99,33 @@ bool sleep_on(const Need *needs, int count, struct pollfd *sockets, int alarm, i
     return interrupted || sockets[count].revents;
 }
 
-void sleep_for_room(Lane *lane, int64_t nanoseconds)
+static void prepare_to_sleep(Lane *lane)
 {
-    struct timespec limit = as_timespec(nanoseconds);
-    if (!lane->out) {
-        ppoll(&(struct pollfd){lane->socket, POLLOUT}, 1, &limit, NULL);
-        return;
-    }
     atomic_store(&lane->out->writer_sleeps, ON_FUTEX);
     atomic_thread_fence(memory_order_seq_cst);
-    if (!ring_has_room(lane, LONGEST_FRAME))
+}
+
+static void sleep_unless(Lane *lane, bool ready, int64_t nanoseconds)
+{
+    struct timespec limit = as_timespec(nanoseconds < TICK ? nanoseconds : TICK);
+    if (!ready)
         syscall(SYS_futex, &lane->out->writer_sleeps, FUTEX_WAIT, ON_FUTEX, &limit, NULL, 0);
     atomic_store(&lane->out->writer_sleeps, AWAKE);
+}
+
+void sleep_for_room(Lane *lane, int64_t nanoseconds)
+{
+    if (lane->out) {
+        prepare_to_sleep(lane);
+        sleep_unless(lane, ring_has_room(lane, LONGEST_FRAME), nanoseconds);
+    } else {
+        struct timespec limit = as_timespec(nanoseconds);
+        ppoll(&(struct pollfd){lane->socket, POLLOUT}, 1, &limit, NULL);
+    }
+}
+
+void sleep_until_changed(Lane *lane, _Atomic uint64_t *word, uint64_t seen, int64_t nanoseconds)
+{
+    prepare_to_sleep(lane);
+    sleep_unless(lane, atomic_load(word) != seen, nanoseconds);
 }

@@ -17,7 +17,7 @@ typedef struct {
 
 /* Zeroed whenever something moves. */
 typedef struct {
-    unsigned spins;
+    unsigned spins, yields;
     int64_t since, latest;
 } Stall;
 
@@ -29,3 +29,4 @@ bool linger(Stall *stall, const Need *needs, int count);
 bool sleep_on(const Need *needs, int count, struct pollfd *sockets, int alarm, int64_t nanoseconds);
 /* The same for one writer, which leaves the bell to the lane's reader on another thread. */
 void sleep_for_room(Lane *lane, int64_t nanoseconds);
+void sleep_until_changed(Lane *lane, _Atomic uint64_t *word, uint64_t seen, int64_t nanoseconds);

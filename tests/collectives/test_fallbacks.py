@@ -86,7 +86,7 @@ def test_asking_for_shared_memory_never_falls_back(no_room):
 def test_the_data_plane_checks_the_token(transport, token):
     endpoint, served = Endpoint("127.0.0.1", "right"), []
     endpoint.serve("echo", lambda sock, note: (served.append(note), sock.sendall(b"hello")))
-    card = Card("127.0.0.1:1", endpoint.port, endpoint.incarnation)
+    card = Card("127.0.0.1:0", endpoint.port, endpoint.incarnation)
     try:
         with pytest.raises(em.AuthError):
             Dialler(token, transport).dial(card, "echo", Deadline(5))

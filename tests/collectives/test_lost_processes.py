@@ -166,3 +166,31 @@ def send_and_exit():
 
 def test_exit_without_close_delivers_completed_sends(transport):
     assert run_tasks(send_and_exit, 2, env={"EAGERMESH_TRANSPORT": transport})[1]
+
+
+def freeze_a_receiver():
+    """Rank 1 is frozen while it pulls a message, and woken after the sender has reused its array."""
+    world = em.init()
+    length, pid = 16_000_000, world.broadcast(os.getpid(), root=1)
+    if world.rank == 1:
+        out = np.zeros(length, "i8")
+
+        def freeze_once_it_reads():
+            while not out[100_000]:
+                pass
+            os.kill(pid, signal.SIGSTOP)
+
+        threading.Thread(target=freeze_once_it_reads).start()
+        world.send(0, 0)
+        return np.array_equal(world.recv(0, out=out), np.arange(length))
+    x = np.arange(length)
+    world.recv(1)
+    world.send(x, 1)
+    x[:] = -1
+    wait_until(lambda: is_stopped(pid))
+    os.kill(pid, signal.SIGCONT)
+    return None
+
+
+def test_a_send_returns_though_its_receiver_freezes_and_the_message_stays_whole():
+    assert run_tasks(freeze_a_receiver, 2)[1]
