@@ -48,14 +48,15 @@ class Outbox:
             if not self._take_lane(transfer, values.nbytes, check):
                 return
             while not self._lane.write(transfer.parts, transfer.done, _patience(before := transfer.left)):
-                if transfer.left == before and transfer.left <= message.BUFFER_LIMIT:
+                # With only its ending left, the receiver may have the message already.
+                if transfer.left == len(message.WHOLE) or transfer.left == before <= message.BUFFER_LIMIT:
                     rest = _copy_of(transfer)
                     break
                 check()
         except BaseException:
             if 0 < transfer.left < transfer.size:
-                header, *others = transfer.remainder()
-                rest = Transfer(header, np.zeros(sum(map(len, others)), np.uint8))
+                header, values, ending = transfer.remainder()
+                rest = Transfer(header, np.zeros(len(values), np.uint8), np.zeros_like(ending))
             raise
         finally:
             with self._lock:

@@ -10,7 +10,7 @@ class Limits:
 
     attached: int = 128 << 10  # bytes that a rank may receive with the opening
     attached_per_rank: int = 1 << 10  # and send, on one host, where a further round costs little in a small group
-    piece: int = 512 << 10  # bytes for one peer in one round of a pipeline
+    piece: int = 1 << 20  # bytes for one peer in one round of a pipeline
     window_piece: int = 64 << 10  # the same through windows, where it should stay in the second-level cache
     windowed: int = 32 << 20  # up to here, two copies through a window beat a system call that pins every page
     ringed: int = 64 << 10  # the same through a ring, for bytes that are only moved

@@ -104,6 +104,8 @@ static size_t ring_read(Lane *lane, char *into, size_t size)
             lane_end(lane, EPROTO);
             break;
         }
+        at->within_frame += at->skips_byte;
+        at->skips_byte = false;
         size_t piece = least(length - at->within_frame, size - moved);
         copy(into + moved, (in_body ? body(lane, lane->in, at->bytes) : slot->bytes) + at->within_frame, piece);
         moved += piece;

@@ -40,6 +40,7 @@ typedef struct {
 typedef struct {
     uint64_t slots, bytes;
     size_t within_frame;
+    bool skips_byte; /* the ending of a message that was taken before it came */
 } Position;
 
 typedef struct {
@@ -97,6 +98,8 @@ PyObject *await_readable(PyObject *module, PyObject *args);
 /* offer.c. Both return the bytes that the reader took. The first needs a free slot. */
 size_t make_offer(Lane *lane, const char *start, size_t size, int64_t patience, int64_t limit);
 size_t take_offer(Lane *lane, char *into, size_t size);
+/* Takes the next frame if it offers exactly these bytes, and otherwise nothing. */
+bool take_whole_offer(Lane *lane, char *into, size_t size);
 
 /* reach.c */
 bool pull(Lane *lane, char *into, uint64_t address, size_t size);

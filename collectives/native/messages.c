@@ -4,6 +4,7 @@
 #define MOST_PARTS 4
 #define LONGEST_TAG 64
 #define LONGEST_AT_ONCE ((size_t)128 << 10)
+#define LONGEST_PULL_AT_ONCE ((size_t)2 << 20)
 /* With more ranks than cores, a sender may need a few turns on one, however soon it would be done. */
 #define FEWEST_YIELDS 4
 #define WHOLE 1
@@ -67,14 +68,30 @@ PyObject *lane_send_at_once(Lane *lane, PyObject *const *args, Py_ssize_t count)
     Py_RETURN_TRUE;
 }
 
+static bool may_wait_on(Lane *lane, Stall *stall)
+{
+    return linger(stall, &(Need){lane, 0, POLLIN}, 1) &&
+           (stall_length(stall) < LONGEST_WAIT_WITH_GIL || stall->yields <= FEWEST_YIELDS);
+}
+
 static bool read_soon(Lane *lane, void *into, size_t size, Stall *stall)
 {
     for (size_t done = 0, moved; done < size; done += moved)
-        if (!(moved = lane_read(lane, (char *)into + done, size - done)) &&
-            !(linger(stall, &(Need){lane, 0, POLLIN}, 1) &&
-              (stall_length(stall) < LONGEST_WAIT_WITH_GIL || stall->yields <= FEWEST_YIELDS)))
+        if (!(moved = lane_read(lane, (char *)into + done, size - done)) && !may_wait_on(lane, stall))
             return false;
     return true;
+}
+
+static bool read_values(Lane *lane, char *into, size_t size, Stall *stall)
+{
+    char ending;
+    if (size <= LONGEST_AT_ONCE)
+        return read_soon(lane, into, size, stall) && read_soon(lane, &ending, 1, stall) && ending == WHOLE;
+    while (!ring_readable(lane))
+        if (!may_wait_on(lane, stall))
+            return false;
+    /* A pull cannot be taken back, so there is no waiting for the ending. All the values came, so they are whole. */
+    return lane->read.skips_byte = take_whole_offer(lane, into, size);
 }
 
 static PyObject *read_plain_message(Lane *lane, const Header *wanted, PyObject *out)
@@ -92,15 +109,13 @@ static PyObject *read_plain_message(Lane *lane, const Header *wanted, PyObject *
     for (int axis = 0; axis < header.ndim; axis++) {
         uint64_t length;
         memcpy(&length, header.tag_then_shape + header.tag_bytes + axis * sizeof length, sizeof length);
-        if (length > LONGEST_AT_ONCE || (size *= shape[axis] = length) > LONGEST_AT_ONCE)
+        if (length > LONGEST_PULL_AT_ONCE || (size *= shape[axis] = length) > LONGEST_PULL_AT_ONCE)
             return NULL;
     }
     if (out != Py_None && !can_hold(out, dtype->type_num, header.ndim, shape))
         return NULL;
     PyObject *array = out == Py_None ? new_result(dtype, header.ndim, shape) : Py_NewRef(out);
-    char ending;
-    if (array && !(read_soon(lane, PyArray_DATA((PyArrayObject *)array), size, &stall) &&
-                   read_soon(lane, &ending, 1, &stall) && ending == WHOLE))
+    if (array && !read_values(lane, PyArray_DATA((PyArrayObject *)array), size, &stall))
         Py_CLEAR(array);
     return array;
 }

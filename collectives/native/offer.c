@@ -39,26 +39,39 @@ size_t make_offer(Lane *lane, const char *start, size_t size, int64_t patience, 
 /* An offer outlives a writer that was killed, and by then another process may have its pid. */
 static bool writer_lives(Lane *lane) { return poll(&(struct pollfd){lane->socket, POLLRDHUP}, 1, 0) == 0; }
 
+static Offer *next_offer(Lane *lane)
+{
+    Slot *slot = &lane->in->slots[lane->read.slots % SLOT_COUNT];
+    bool is_offer = ring_readable(lane) && atomic_load_explicit(&slot->length, memory_order_relaxed) == OFFER;
+    return is_offer ? (Offer *)slot->bytes : NULL;
+}
+
+static bool take_piece(Lane *lane, Offer *offer, uint64_t taken, char *into, size_t size)
+{
+    struct iovec here = {into, size}, there = {(char *)(uintptr_t)offer->address + taken, size};
+    bool pulled = lane->pid && process_vm_readv(lane->pid, &here, 1, &there, 1, 0) == (ssize_t)size && writer_lives(lane);
+    bool moved = atomic_compare_exchange_strong(&offer->taken, &taken, pulled ? taken + size : taken | WITHDRAWN | UNREACHABLE);
+    wake_writer(lane);
+    return pulled && moved;
+}
+
 size_t take_offer(Lane *lane, char *into, size_t size)
 {
-    for (; ring_readable(lane); lane->read.slots++) {
-        Slot *slot = &lane->in->slots[lane->read.slots % SLOT_COUNT];
-        if (atomic_load_explicit(&slot->length, memory_order_relaxed) != OFFER)
-            break;
-        Offer *offer = (Offer *)slot->bytes;
+    for (Offer *offer; (offer = next_offer(lane)); lane->read.slots++) {
         uint64_t taken = atomic_load(&offer->taken), offered = offer->size;
-        if (taken >= offered)
-            continue;
         size_t piece = least(least(offered - taken, size), LONGEST_PIECE);
-        struct iovec here = {into, piece}, there = {(char *)(uintptr_t)offer->address + taken, piece};
-        bool pulled = lane->pid && process_vm_readv(lane->pid, &here, 1, &there, 1, 0) == (ssize_t)piece;
-        uint64_t next = pulled && writer_lives(lane) ? taken + piece : taken | WITHDRAWN | UNREACHABLE;
-        bool counts = atomic_compare_exchange_strong(&offer->taken, &taken, next) && next <= offered;
-        wake_writer(lane);
-        if (counts) {
-            lane->read.slots += next == offered;
+        if (taken < offered && take_piece(lane, offer, taken, into, piece)) {
+            lane->read.slots += taken + piece == offered;
             return piece;
         }
     }
     return 0;
+}
+
+bool take_whole_offer(Lane *lane, char *into, size_t size)
+{
+    Offer *offer = next_offer(lane);
+    bool took = offer && offer->size == size && !atomic_load(&offer->taken) && take_piece(lane, offer, 0, into, size);
+    lane->read.slots += took;
+    return took;
 }

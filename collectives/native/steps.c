@@ -6,7 +6,7 @@
 #define SHORTEST_BLOCK ((size_t)64 << 10)
 #define LONGEST_COPY ((size_t)4 << 20)
 #define PAGE 4096
-#define LONGEST_SEND ((size_t)1 << 20)
+#define LONGEST_SEND ((size_t)2 << 20)
 
 /* A place made concrete. Memory that only a system call can reach has a lane, and `start` is then the peer's. */
 typedef struct {

@@ -6,6 +6,7 @@ import pytest
 import eagermesh as em
 from eagermesh.collectives import message
 from tests.groups import thread_ranks
+from tests.processes import run_tasks
 from tests.reference import assert_same_bits
 
 
@@ -157,3 +158,20 @@ def test_a_message_that_wraps_around_a_nearly_full_ring(unread):
         for length in lengths:
             ranks[0].send(numbered(length), 1)
         assert [len(ranks[1].recv(0)) for _ in lengths] == lengths
+
+
+def ping_pong():
+    world = em.init()
+    lengths = (2 ** np.random.default_rng(1).uniform(12, 19, 300)).astype(int).tolist()
+    for step, length in enumerate(lengths):
+        if (step + world.rank) % 2:
+            world.send(numbered(length, step), 1 - world.rank)
+            world.send(step, 1 - world.rank) if step % 3 == 0 else None
+        else:
+            assert_same_bits(world.recv(1 - world.rank), numbered(length, step))
+            assert step % 3 or world.recv(1 - world.rank) == step
+    return step
+
+
+def test_long_messages_between_processes_that_keep_up_with_each_other():
+    assert run_tasks(ping_pong, 2) == [299, 299]
