@@ -33,6 +33,12 @@ class Handle:
         self.array = array  # set if it lives, or is mirrored, in this process
         self.mirrors: tuple[Device, ...] = ()
 
+    def settled(self) -> Spec:
+        """Its spec. If that depends on data, this waits for the op."""
+        if not self.spec.is_known:
+            self.spec = self.device._settle(self)
+        return self.spec
+
 
 Operand: TypeAlias = Handle | Scalar
 
@@ -58,6 +64,11 @@ class Device(ABC):
     @abstractmethod
     def _read(self, handle: Handle) -> Array:
         """A new array with the values of a handle that lives here."""
+
+    def _settle(self, handle: Handle) -> Spec:
+        """The spec of a handle that lives here, once its op has run."""
+        array = self._read(handle)
+        return Spec(array.shape, array.dtype)
 
     @property
     def _usable(self) -> bool:
@@ -86,7 +97,7 @@ class LocalDevice(Device):
                 results = run(op, np, values, attrs)
         except Exception as error:
             raise kernel_error(op.name, str(self), error) from error
-        return [Handle(self, spec, result) for spec, result in zip(specs, results, strict=True)]
+        return [Handle(self, Spec(result.shape, result.dtype), result) for result in results]
 
     def _put(self, array: Array, *, borrowed: bool) -> Handle:
         return Handle(self, Spec(array.shape, array.dtype), array.copy() if borrowed else array)

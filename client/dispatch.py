@@ -9,7 +9,7 @@ from eagermesh.client import scopes
 from eagermesh.client.devices import Device, Handle
 from eagermesh.core.dtypes import Array, as_dtype, packed
 from eagermesh.core.errors import InvalidArgumentError
-from eagermesh.core.ops import SCALAR_TYPES, Op, Scalar, Spec, infer, scalar_key
+from eagermesh.core.ops import SCALAR_TYPES, Op, Scalar, Spec, UnknownSpecError, infer, scalar_key
 
 
 def dispatch(op: Op, operands: Sequence[Any], attrs: str = "", device: Device | None = None) -> list[Handle]:
@@ -25,7 +25,12 @@ def dispatch(op: Op, operands: Sequence[Any], attrs: str = "", device: Device | 
             elif type(x) is not Handle:
                 array = arrays[i] = host_array(x)
                 described.insert(i, Spec(array.shape, array.dtype))
-    specs = infer(op, attrs, *described)
+    try:
+        specs = infer(op, attrs, *described)
+    except UnknownSpecError:
+        for handle in handles:
+            handle.settled()
+        return dispatch(op, operands, attrs, device)
     target = _place(handles, device)
     if arrays:
         operands = [target._put(arrays[i], borrowed=True) if i in arrays else x for i, x in enumerate(operands)]

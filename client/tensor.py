@@ -1,22 +1,19 @@
 """The array that users hold: a rebindable name for an immutable value on some device."""
 
-import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-from eagermesh.client import scopes
-from eagermesh.client.devices import Device, Handle
 from eagermesh.client.dispatch import dispatch
-from eagermesh.core.dtypes import Array, DType, packed
+from eagermesh.client.tensor_core import TensorCore
+from eagermesh.core.dtypes import Array
 from eagermesh.core.errors import InvalidArgumentError
-from eagermesh.core.ops import SCALAR_TYPES, Shape
+from eagermesh.core.ops import SCALAR_TYPES
 from eagermesh.core.ops_attrs import encode_attrs
 from eagermesh.core.ops_table import OPS
-from eagermesh.core.tensor_like import TensorLike
 
 Value: TypeAlias = "Tensor | npt.ArrayLike"
 
@@ -64,45 +61,10 @@ def _operators(name: str) -> tuple[Callable[["Tensor", Value], "Tensor"], ...]:
     return _operator(name), _operator(name, reflected=True), _in_place(name)
 
 
-class Tensor(TensorLike):
+class Tensor(TensorCore):
     """Make one with `asarray`. Only `numpy()` and conversions to Python values wait for a worker."""
 
-    __slots__ = ("__weakref__", "_handle")
-
-    def __init__(self, handle: Handle) -> None:
-        if type(handle) is not Handle:
-            raise TypeError("make a tensor with eagermesh.asarray()")
-        self._handle = handle
-
-    @property
-    def shape(self) -> Shape:
-        return self._handle.spec.shape
-
-    @property
-    def dtype(self) -> DType:
-        return self._handle.spec.dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def device(self) -> Device:
-        return self._handle.device
-
-    @property
-    def backing_device(self) -> Device:
-        """The device that holds its bytes. On the CPU, that is the one whose op made it."""
-        return self._handle.device
-
-    @property
-    def mirrors(self) -> tuple[Device, ...]:
-        """The devices, other than its own, that hold a copy."""
-        return tuple(device for device in self._handle.mirrors if device._usable)
+    __slots__ = ()
 
     @property
     def T(self) -> "Tensor":
@@ -113,19 +75,6 @@ class Tensor(TensorLike):
         if self.ndim < 2:
             raise InvalidArgumentError(f"mT needs at least two dimensions, and the shape is {self.shape}")
         return apply_op("permute_dims", self, axes=(*range(self.ndim - 2), -1, -2))[0]
-
-    def numpy(self) -> Array:
-        """The values, in a new array. Waits for the ops that they depend on, and raises if one failed."""
-        handle = self._handle
-        handle.device._owner.check()
-        return handle.device._read(handle)
-
-    def to_device(self, device: scopes.DeviceLike, /, *, stream: None = None) -> "Tensor":
-        if stream is not None:
-            raise InvalidArgumentError("devices have no streams; leave `stream` out")
-        handle = self._handle
-        target = scopes.find_device(device, handle.device._owner)
-        return Tensor(handle if target is handle.device else dispatch(OPS["identity"], [handle], device=target)[0])
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("subtract")
@@ -205,25 +154,10 @@ class Tensor(TensorLike):
     def __reduce__(self) -> str:
         raise TypeError("a tensor cannot be pickled; pass its numpy() instead")
 
-    def __repr__(self) -> str:
-        return f"Tensor(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"
-
     def _item(self) -> Any:
         if self.size != 1:
             raise InvalidArgumentError(f"a tensor of shape {self.shape} is not one number; reduce or index it first")
         return self.numpy().item()
-
-    def _borrow(self) -> Array:
-        handle = self._handle
-        handle.device._owner.check()
-        return handle.device._read(handle) if handle.array is None else handle.array
-
-    def _beside(self, array: Array) -> Self:
-        self.device._owner.check()
-        return type(self)(self.device._put(packed(array), borrowed=False))
-
-    def _rebind(self, array: Array) -> None:
-        self._handle = self._beside(array)._handle
 
 
 def _fetched(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 operand  an array, or a Python scalar, which is weak in promotion
 attrs    an op's other arguments, as the text that ops_attrs makes
-spec     a shape and a dtype
+spec     a shape and a dtype. Where they depend on data, a length or the dtype is None until the op has run
 xp       the array namespace of the device that runs the kernel
 """
 
@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from eagermesh.core.dtypes import Array, DType
 from eagermesh.core.errors import Error, InvalidArgumentError, ResourceExhaustedError
@@ -30,7 +32,11 @@ class Spec(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize if self.is_known else 0
+
+    @property
+    def is_known(self) -> bool:
+        return self.dtype is not None and None not in self.shape
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
@@ -44,6 +50,17 @@ class Op:
     # rule(op, specs and scalars, attrs) gives the spec of each output, or raises.
     rule: Callable[["Op", Sequence[Spec | Scalar], dict[str, Any]], tuple[Spec, ...]]
     takes_scalars: bool = False
+    # Such a kernel gets a Site in place of xp, and runs after its executor's earlier ones on that worker. It gives a
+    # tuple of arrays and resources, or a concurrent.futures.Future of one if it must wait, which may be cancelled.
+    has_effects: bool = False
+
+
+# The spec of a resource: an object with `nbytes`, which stays where it was made until its handle is dropped.
+RESOURCE = Spec((), np.dtype(object))
+
+
+class UnknownSpecError(Exception):
+    """Asks the caller of `infer` to learn its operands' specs first."""
 
 
 class _BadIndexError(InvalidArgumentError, IndexError):
@@ -57,6 +74,8 @@ def scalar_key(scalar: Scalar) -> Scalar:
 
 @functools.lru_cache(maxsize=4096, typed=True)
 def infer(op: Op, attrs: str, *operands: Spec | Scalar) -> tuple[Spec, ...]:
+    if any(isinstance(operand, Spec) and not operand.is_known for operand in operands):
+        raise UnknownSpecError
     if any(type(operand) is int and operand.bit_length() > 1024 for operand in operands):
         raise InvalidArgumentError(f"{op.name} was given an integer too large for any dtype")
     try:

@@ -1,0 +1,82 @@
+"""A tensor apart from its arithmetic: what it is, where it lives, and how it is read."""
+
+import math
+from typing import Self
+
+from eagermesh.client import scopes
+from eagermesh.client.devices import Device, Handle
+from eagermesh.client.dispatch import dispatch
+from eagermesh.core.dtypes import Array, DType, packed
+from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.core.ops import Shape
+from eagermesh.core.ops_table import OPS
+from eagermesh.core.tensor_like import TensorLike
+
+
+class TensorCore(TensorLike):
+    __slots__ = ("__weakref__", "_handle")
+
+    def __init__(self, handle: Handle) -> None:
+        if type(handle) is not Handle:
+            raise TypeError("make a tensor with eagermesh.asarray()")
+        self._handle = handle
+
+    @property
+    def shape(self) -> Shape:
+        return self._handle.settled().shape
+
+    @property
+    def dtype(self) -> DType:
+        handle = self._handle
+        return handle.settled().dtype if handle.spec.dtype is None else handle.spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def device(self) -> Device:
+        return self._handle.device
+
+    @property
+    def backing_device(self) -> Device:
+        """The device that holds its bytes. On the CPU, that is the one whose op made it."""
+        return self._handle.device
+
+    @property
+    def mirrors(self) -> tuple[Device, ...]:
+        """The devices, other than its own, that hold a copy."""
+        return tuple(device for device in self._handle.mirrors if device._usable)
+
+    def numpy(self) -> Array:
+        """The values, in a new array. Waits for the ops that they depend on, and raises if one failed."""
+        handle = self._handle
+        handle.device._owner.check()
+        return handle.device._read(handle)
+
+    def to_device(self, device: scopes.DeviceLike, /, *, stream: None = None) -> Self:
+        if stream is not None:
+            raise InvalidArgumentError("devices have no streams; leave `stream` out")
+        handle = self._handle
+        target = scopes.find_device(device, handle.device._owner)
+        return type(self)(handle if target is handle.device else dispatch(OPS["identity"], [handle], device=target)[0])
+
+    def __repr__(self) -> str:
+        shape, dtype = self._handle.spec
+        return f"Tensor(shape={shape}, dtype={dtype}, device={self.device!r})"
+
+    def _borrow(self) -> Array:
+        handle = self._handle
+        handle.device._owner.check()
+        return handle.device._read(handle) if handle.array is None else handle.array
+
+    def _beside(self, array: Array) -> Self:
+        self.device._owner.check()
+        return type(self)(self.device._put(packed(array), borrowed=False))
+
+    def _rebind(self, array: Array) -> None:
+        self._handle = self._beside(array)._handle
