@@ -19,6 +19,7 @@ _HOMES = {
     "client.tensor": "Tensor",
     "collectives.group": "Group",
     "core.cluster": "ClusterSpec ServerDef",
+    "core.config": "Config",
     "core.errors": (
         "AbortedError AuthError ConfigError DeadlineError Error InvalidArgumentError "
         "MismatchError PeerLostError ResourceExhaustedError StaleHandleError"

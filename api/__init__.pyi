@@ -56,6 +56,7 @@ from eagermesh.client.tensor import Tensor as Tensor
 from eagermesh.collectives.group import Group as Group
 from eagermesh.core.cluster import ClusterSpec as ClusterSpec
 from eagermesh.core.cluster import ServerDef as ServerDef
+from eagermesh.core.config import Config as Config
 from eagermesh.core.errors import AbortedError as AbortedError
 from eagermesh.core.errors import AuthError as AuthError
 from eagermesh.core.errors import ConfigError as ConfigError

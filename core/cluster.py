@@ -14,6 +14,7 @@ from typing import Any, Self, TypeAlias
 
 from eagermesh.core import settings
 from eagermesh.core.addresses import checked_address, is_loopback, split_address
+from eagermesh.core.config import Config, ConfigLike, as_config
 from eagermesh.core.errors import ConfigError
 
 log = logging.getLogger("eagermesh")
@@ -89,15 +90,16 @@ class ServerDef:
     cluster: ClusterSpec
     job_name: str
     task_index: int
-    config: Any
+    config: Config | None
 
-    def __init__(self, cluster: ClusterSpec | Jobs, job_name: str, task_index: int, config: Any = None) -> None:
+    def __init__(self, cluster: ClusterSpec | Jobs, job_name: str, task_index: int, config: ConfigLike = None) -> None:
         cluster = ClusterSpec(cluster)
         jobs = cluster.jobs
         if not isinstance(job_name, str) or job_name not in jobs:
             raise ConfigError(f"the job {job_name!r} is not in the cluster; use one of {', '.join(map(repr, jobs))}")
         index = settings.whole_number(task_index, f"the task index in job {job_name!r}", 0, len(jobs[job_name]) - 1)
-        vars(self).update(cluster=cluster, job_name=job_name, task_index=index, config=config)
+        checked = None if config is None else as_config(config)
+        vars(self).update(cluster=cluster, job_name=job_name, task_index=index, config=checked)
 
     @classmethod
     def from_env(cls) -> Self:

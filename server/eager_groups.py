@@ -3,7 +3,9 @@
 import contextlib
 import threading
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
 
 from eagermesh.collectives.group import Group
 from eagermesh.collectives.mesh import Member, Mesh
@@ -11,9 +13,16 @@ from eagermesh.core.deadline import Deadline
 from eagermesh.core.dtypes import Array
 from eagermesh.core.errors import Error, InvalidArgumentError
 from eagermesh.core.ops import kernel_error
+from eagermesh.core.ops_attrs import decode_attrs
 from eagermesh.server.eager_protocol import Failure
 
 _T = TypeVar("_T")
+
+# Asked like a collective, but of this worker alone: one output, which is true if the group can take no more calls.
+HAS_ENDED = "has_ended"
+
+_TAKE_LISTS = ("scatter", "all_to_all")
+_CALLS = ("barrier", "all_reduce", "reduce", "reduce_scatter", "broadcast", "all_gather", "gather", *_TAKE_LISTS)
 
 
 class Groups:
@@ -28,6 +37,7 @@ class Groups:
         self._mesh = mesh
         self._timeout = timeout
         self._groups: dict[int, list[Group] | Failure] = {}
+        self._places: dict[int, tuple[Sequence[int], int]] = {}  # the ranks held here, and the size
         self._forming = Deadline(timeout)
         self._lock = threading.Lock()
         self._interrupted = False
@@ -54,28 +64,32 @@ class Groups:
                 self.transports |= {task: transport for task, transport in peers.items() if task != self._task}
         with self._lock:
             self._groups[group_id] = failure or groups
+            self._places[group_id] = ranks, len(members)
 
-    def all_reduce(self, group_id: int, reduction: str, inputs: Sequence[Array | Failure]) -> list[Array | Failure]:
+    def run(self, group_id: int, call: str, attrs: str, values: Sequence[Array | Failure]) -> list[Array | Failure]:
+        """Both the values and the outputs are those of each rank here, one rank after another."""
+        ranks, size = self._places[group_id]
         groups = self._groups[group_id]
+        if call == HAS_ENDED:
+            return [np.array(isinstance(groups, Failure) or any(map(_has_ended, groups)))]
+        if call not in _CALLS:
+            raise InvalidArgumentError(f"there is no collective {call!r:.80}")
+        taken = 0 if call == "barrier" else size if call in _TAKE_LISTS else 1
+        given = size if call == "all_to_all" else 1
+        if len(values) != taken * len(ranks):
+            raise InvalidArgumentError(f"{call} got {len(values)} inputs for {len(ranks)} ranks")
         if isinstance(groups, Failure):
-            return [groups] * len(inputs)
-        if len(inputs) != len(groups):
-            raise InvalidArgumentError(f"all_reduce got {len(inputs)} inputs for {len(groups)} ranks")
-
-        def take_part(i: int) -> Array | Failure:
-            value = inputs[i]
-            if not isinstance(value, Failure):
-                reduced: Array = groups[i].all_reduce(value, reduction)
-                return reduced
-            with contextlib.suppress(Error):  # the input's own failure says more
-                groups[i]._refuse("all_reduce", value.message)
-            return value
-
-        return self._together("all_reduce", len(groups), take_part)
+            return [groups] * (given * len(ranks))
+        options = decode_attrs(attrs)
+        outcomes = self._together(
+            call, len(ranks), lambda i: _take_part(groups[i], call, options, values[i * taken :][:taken])
+        )
+        return [x for outcome in outcomes for x in ([outcome] * given if isinstance(outcome, Failure) else outcome)]
 
     def drop(self, group_id: int) -> None:
         with self._lock:
             groups = self._groups.pop(group_id, None)
+            self._places.pop(group_id, None)
         if isinstance(groups, list):
             for group in groups:
                 group.close()
@@ -112,3 +126,25 @@ class Groups:
         for thread in threads:
             thread.join()
         return [outcomes[i] for i in range(count)]
+
+
+def _take_part(
+    group: Group, call: str, options: dict[str, Any], values: Sequence[Array | Failure]
+) -> list[Array] | Failure:
+    """A rank that the call gives nothing gets an empty array, so that every rank has an output to carry a failure."""
+    arguments: list[Any]
+    if call in ("broadcast", "scatter") and group.rank != options["root"]:
+        arguments = [None]
+    elif failure := next((value for value in values if isinstance(value, Failure)), None):
+        with contextlib.suppress(Error):  # the input's own failure says more
+            group._refuse(call, failure.message)
+        return failure
+    else:
+        arguments = [list(values)] if call in _TAKE_LISTS else list(values)
+    result = getattr(group, call)(*arguments, **options)
+    return result if call == "all_to_all" else [np.empty(0) if result is None else np.asarray(result)]
+
+
+def _has_ended(group: Group) -> bool:
+    roster = group._seat.roster
+    return bool(roster.stopped or roster.endings)

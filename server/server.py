@@ -12,6 +12,7 @@ from eagermesh.collectives.mesh import Mesh
 from eagermesh.core import forking, settings
 from eagermesh.core.addresses import is_loopback, join_address, split_address
 from eagermesh.core.cluster import ServerDef
+from eagermesh.core.config import as_config, limit_threads
 from eagermesh.core.errors import AbortedError, ConfigError
 from eagermesh.server.coordination import CoordinationService
 from eagermesh.server.eager_service import EagerService
@@ -33,6 +34,7 @@ class Server:
             raise ConfigError(f"expected a ServerDef(cluster, job_name, task_index), not {type(server_def).__name__}")
         self._task = server_def.task
         self._address = server_def.address
+        self._config = as_config(server_def.config)
         self._token = settings.token() if token is None else settings.checked_token(token, "the token")
         self._insecure = insecure
         self._heartbeat_timeout = settings.heartbeat_timeout()
@@ -99,6 +101,7 @@ class Server:
         ip = own_ip(self._address, self._token, self._insecure, self._bind)
         if is_loopback(ip) and not is_loopback(host) and self._spans_hosts and not self._bind:
             log.warning("%s resolves to %s here, which other machines cannot reach; set EAGERMESH_BIND", host, ip)
+        parts.callback(limit_threads(self._config))
         listener = self._listener = Listener(ip, port, self._token)
         parts.callback(listener.close)
         self._loop = listener.loop
