@@ -13,6 +13,8 @@ _HOMES = {
     "client.dtype_names": (
         "bfloat16 bool complex64 complex128 float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64"
     ),
+    "client.executors": "Executor",
+    "client.placement": "placement_policy",
     "client.named_ops": "ops",
     "client.parallel_device": "ParallelDevice",
     "client.scopes": "device",

@@ -49,8 +49,10 @@ from eagermesh.client.dtype_names import uint8 as uint8
 from eagermesh.client.dtype_names import uint16 as uint16
 from eagermesh.client.dtype_names import uint32 as uint32
 from eagermesh.client.dtype_names import uint64 as uint64
+from eagermesh.client.executors import Executor as Executor
 from eagermesh.client.named_ops import ops as ops
 from eagermesh.client.parallel_device import ParallelDevice as ParallelDevice
+from eagermesh.client.placement import placement_policy as placement_policy
 from eagermesh.client.scopes import device as device
 from eagermesh.client.tensor import Tensor as Tensor
 from eagermesh.collectives.group import Group as Group

@@ -1,6 +1,6 @@
 """The two ways in: as a client of a cluster, and as one of its tasks."""
 
-from eagermesh.client.context import ClusterLike, Context
+from eagermesh.client.context import ClusterLike, ConfigLike, Context
 from eagermesh.collectives.group import Group
 from eagermesh.core.cluster import ServerDef
 
@@ -8,6 +8,7 @@ from eagermesh.core.cluster import ServerDef
 def connect(
     cluster: ClusterLike,
     *,
+    config: ConfigLike = None,
     token: str | None = None,
     keep_alive_secs: float | None = None,
     startup_timeout: float | None = None,
@@ -16,11 +17,17 @@ def connect(
 
     `token` defaults to the cluster's own, and then to EAGERMESH_TOKEN.
     """
-    context = Context()
-    context.set_server_def(cluster, keep_alive_secs, token=token, startup_timeout=startup_timeout)
+    context = Context(cluster.config if config is None and isinstance(cluster, ServerDef) else config)
+    try:
+        context.set_server_def(cluster, keep_alive_secs, token=token, startup_timeout=startup_timeout)
+    except BaseException:
+        context.close()
+        raise
     return context
 
 
 def init(server_def: ServerDef | None = None, *, startup_timeout: float | None = None) -> Group:
     """Joins this process to its job, and returns the group of all its tasks."""
-    return Context().enable_collective_ops(server_def, startup_timeout=startup_timeout)
+    return Context(server_def.config if isinstance(server_def, ServerDef) else None).enable_collective_ops(
+        server_def, startup_timeout=startup_timeout
+    )

@@ -3,25 +3,24 @@
 import contextlib
 import os
 import secrets
-import socket
+import threading
 from collections.abc import Iterator, Mapping
-from functools import partial
 from types import TracebackType
 from typing import Any, Protocol, Self, TypeAlias
 
-from eagermesh.client import scopes
+from eagermesh.client import scopes, workforce
 from eagermesh.client.device_set import DeviceSet
 from eagermesh.client.devices import Device
 from eagermesh.client.joining import Membership, join
-from eagermesh.client.lease import KEEP_ALIVE_SECS, Lease, Terms
+from eagermesh.client.lease import KEEP_ALIVE_SECS, Terms
 from eagermesh.client.remote_device import RemoteDevice
 from eagermesh.client.tensor import Tensor
 from eagermesh.collectives.group import Group
 from eagermesh.core import forking, settings
-from eagermesh.core.addresses import split_address
-from eagermesh.core.cluster import ClusterSpec, Jobs, ServerDef, group_tasks, read_cluster_file
+from eagermesh.core.cluster import ClusterSpec, Jobs, ServerDef, read_cluster_file
+from eagermesh.core.config import Config, as_config, limit_threads
 from eagermesh.core.deadline import Deadline, checked_seconds
-from eagermesh.core.errors import AbortedError, AuthError, ConfigError, PeerLostError
+from eagermesh.core.errors import AbortedError, ConfigError, PeerLostError, StaleHandleError
 from eagermesh.server.eager_protocol import Failure
 
 
@@ -34,14 +33,19 @@ class RunningCluster(Protocol):
 
 
 ClusterLike: TypeAlias = ServerDef | ClusterSpec | Jobs | str | os.PathLike[str] | RunningCluster
+ConfigLike: TypeAlias = Config | Mapping[str, Any] | bytes | None
 
 
 class Context:
     """Owns tensors. No other context sees them, and closing it frees them everywhere."""
 
-    def __init__(self) -> None:
-        self._devices = forking.disable_in_child(DeviceSet(secrets.token_hex(8)))
+    def __init__(self, config: ConfigLike = None) -> None:
+        self._devices = forking.disable_in_child(DeviceSet(secrets.token_hex(8), as_config(config)))
+        self._restore_threads = limit_threads(self._devices.config)
         self._membership: Membership | None = None
+        self._terms: Terms | None = None
+        self._own_task: str | None = None
+        self._changing = threading.Lock()
         self._losses_reported: set[RemoteDevice] = set()
 
     @property
@@ -50,7 +54,7 @@ class Context:
 
     @property
     def devices(self) -> list[Device]:
-        """This process's device, then each worker's."""
+        """This process's devices, then each worker's, then the custom ones."""
         return self._devices.all()
 
     @property
@@ -73,21 +77,30 @@ class Context:
         self._check_open()
         cluster, own_token = _cluster_and_token(server_def)
         token = (own_token or settings.token()) if token is None else settings.checked_token(token, "the token")
-        terms = Terms(token, _seconds(keep_alive_secs, "keep_alive_secs", KEEP_ALIVE_SECS))
-        deadline = Deadline(_seconds(startup_timeout, "startup_timeout", settings.STARTUP_TIMEOUT_SECS))
+        terms = Terms(token, _seconds(keep_alive_secs, "keep_alive_secs", KEEP_ALIVE_SECS), self._devices.timeout)
         own_task = server_def.task if isinstance(server_def, ServerDef) else None
-        workers = [
-            RemoteDevice(self._devices, task, partial(Lease, task, address, terms, deadline))
-            for task, address in cluster.tasks.items()
-            if task != own_task
-        ]
-        with contextlib.ExitStack() as on_failure:
-            for worker in workers:
-                on_failure.callback(worker.close, Failure.of(AbortedError("connecting failed")))
-                _open_as_client(worker, token)
-            on_failure.pop_all()
-        self._devices.replace(own_task, workers)
+        with self._changing:
+            workforce.connect_all(self._devices, own_task, _others(cluster, own_task), terms, _startup(startup_timeout))
+            self._terms, self._own_task = terms, own_task
         scopes.make_default(self._devices)
+
+    def update_server_def(self, server_def: ClusterLike, *, startup_timeout: float | None = None) -> None:
+        """Adds, removes and replaces workers, restarted ones included. Tensors on the rest stay valid.
+
+        If a worker cannot be reached, nothing changes.
+        """
+        self._check_open()
+        cluster, token = _cluster_and_token(server_def)
+        with self._changing:
+            if not self._terms:
+                raise ConfigError("this context has no cluster to update; call set_server_def() first")
+            if token not in (None, self._terms.token):
+                raise ConfigError("that cluster has another token, so it is another cluster; call set_server_def()")
+            own_task = server_def.task if isinstance(server_def, ServerDef) else self._own_task
+            workforce.update(
+                self._devices, own_task, _others(cluster, own_task), self._terms, _startup(startup_timeout)
+            )
+            self._own_task = own_task
 
     def enable_collective_ops(
         self, server_def: ServerDef | None = None, *, startup_timeout: float | None = None
@@ -103,7 +116,9 @@ class Context:
         membership.group._on_close(self.close)
         membership.group._make_tensors_with(lambda array: Tensor(self._devices.local._put(array, borrowed=False)))
         if membership.server_def and not self._devices.workers:
-            self._devices.replace(membership.server_def.task, self._peers(membership.server_def, membership.token))
+            self._terms = Terms(membership.token, timeout=self._devices.timeout)
+            self._own_task = membership.server_def.task
+            self._devices.replace(self._own_task, workforce.peers_of(self._devices, membership.server_def, self._terms))
         scopes.make_default(self._devices)
         return membership.group
 
@@ -123,12 +138,17 @@ class Context:
                 error.add_note(f"also: {other.message}")
             raise error
 
+    def cancel(self) -> None:
+        """From any thread: the ops that are blocked, or waiting behind one, give AbortedError. It stays usable."""
+        self._devices.check()
+        self._devices.cancel_blocked()
+
     def stats(self) -> dict[str, dict[str, Any]]:
         """What each worker holds for this context, once all ops so far are done. Lost workers are left out."""
         self._devices.check()
         workers = []
         for worker in self._devices.workers.values():
-            with contextlib.suppress(PeerLostError):
+            with contextlib.suppress(PeerLostError, StaleHandleError):
                 worker.open()
                 workers.append(worker)
         list(self._ask("stats", workers))  # ends the pulls in progress, which delay the freeing of their sources
@@ -142,6 +162,7 @@ class Context:
         try:
             self._devices.close()
         finally:
+            self._restore_threads()
             if self._membership:
                 self._membership.close()
 
@@ -173,37 +194,13 @@ class Context:
             yield worker, stream.outcome(reply, f"{question}()")
         self._devices.check()
 
-    def _peers(self, server_def: ServerDef, token: str | None) -> list[RemoteDevice]:
-        terms, members = Terms(token), group_tasks(server_def)
 
-        def take_lease(task: str, address: str) -> Lease:
-            if task not in members:
-                return Lease(task, address, terms, Deadline(settings.STARTUP_TIMEOUT_SECS))
-            # A member has been up, so one that refuses a connection is not late: it has gone.
-            deadline = Deadline(min(settings.heartbeat_timeout(), settings.STARTUP_TIMEOUT_SECS))
-            try:
-                socket.create_connection(split_address(address), deadline.seconds).close()
-                return Lease(task, address, terms, deadline)
-            except OSError as error:
-                raise PeerLostError(f"lost {task} at {address}: {error}") from None
-
-        return [
-            RemoteDevice(self._devices, task, partial(take_lease, task, address))
-            for task, address in server_def.cluster.tasks.items()
-            if task != server_def.task
-        ]
+def _others(cluster: ClusterSpec, own_task: str | None) -> dict[str, str]:
+    return {task: address for task, address in cluster.tasks.items() if task != own_task}
 
 
-def _open_as_client(worker: RemoteDevice, token: str | None) -> None:
-    try:
-        worker.open()
-    except AuthError as error:
-        if token:
-            raise
-        raise AuthError(
-            f"{worker.task} needs a token, and this client has none; pass token=, set EAGERMESH_TOKEN, "
-            "or connect with the LocalCluster itself or its cluster file"
-        ) from error
+def _startup(seconds: float | None) -> Deadline:
+    return Deadline(_seconds(seconds, "startup_timeout", settings.STARTUP_TIMEOUT_SECS))
 
 
 def _seconds(value: float | None, name: str, default: float) -> float:

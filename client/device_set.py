@@ -1,11 +1,15 @@
 """The devices of one context, and which of them a name means."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from eagermesh.client.devices import Device, LocalDevice
+from eagermesh.client import executors
+from eagermesh.client.devices import Device
+from eagermesh.client.local_device import LocalDevice
 from eagermesh.client.remote_device import RemoteDevice
-from eagermesh.core import forking
+from eagermesh.core import forking, settings
+from eagermesh.core.config import Config
 from eagermesh.core.devices import DeviceName, cpu_of
 from eagermesh.core.errors import Error, InvalidArgumentError, StaleHandleError
 from eagermesh.server.eager_protocol import Failure
@@ -15,9 +19,12 @@ _MAX_NAMES_SHOWN = 8
 
 
 class DeviceSet:
-    def __init__(self, context_id: str) -> None:
-        self.context_id = context_id
-        self.local = LocalDevice(self, cpu_of(_LOCALHOST))
+    def __init__(self, context_id: str, config: Config) -> None:
+        self.context_id, self.config = context_id, config
+        self.extras: dict[str, Any] = {}  # what other parts of the client keep for this context
+        self._locals = [LocalDevice(self, cpu_of(_LOCALHOST)._replace(number=n)) for n in range(config.device_count)]
+        self._customs: list[Device] = []
+        self.local = self._locals[0]
         self.workers: dict[str, RemoteDevice] = {}
         self.ended: Callable[[], Error] | None = None
         # Held to queue anything that makes one worker wait for another. All workers then see such
@@ -29,16 +36,34 @@ class DeviceSet:
         if self.ended:
             raise self.ended()
 
-    def all(self) -> list[Device]:
-        return [self.local, *self.workers.values()]
+    @property
+    def timeout(self) -> float:
+        return settings.timeout() if self.config.op_timeout is None else self.config.op_timeout
 
-    def replace(self, own_task: str | None, workers: list[RemoteDevice]) -> None:
-        """`own_task` is the task that this process is, if it is in the cluster."""
-        former, self.workers = self.workers, {worker.task: worker for worker in workers}
-        self.local._name = cpu_of(own_task or _LOCALHOST)
+    def all(self) -> list[Device]:
+        return [*self._locals, *(each for worker in self.workers.values() for each in worker.siblings), *self._customs]
+
+    def register(self, device: Device) -> None:
+        if any(each._name == device._name for each in self.all()):
+            raise InvalidArgumentError(f"there is already a device named {device}")
+        self._customs.append(device)
         self._resolved = {}
-        for task, worker in former.items():
-            worker.close(Failure.of(StaleHandleError(f"set_server_def() replaced {task}, and freed its tensors")))
+
+    def replace(self, own_task: str | None, workers: Sequence[RemoteDevice]) -> list[RemoteDevice]:
+        """`own_task` is the task that this process is, if it is in the cluster. Returns the former workers."""
+        former, self.workers = self.workers, {worker.task: worker for worker in workers}
+        for number, local in enumerate(self._locals):
+            local._name = cpu_of(own_task or _LOCALHOST)._replace(number=number)
+        self._resolved = {}
+        return list(former.values())
+
+    def cancel_blocked(self) -> None:
+        for worker in self.workers.values():
+            if worker.lease:
+                worker.lease.stream.outbox.put(("cancel", None))
+        for future, (_, context_id) in list(executors.blocked_here.items()):
+            if context_id == self.context_id:
+                future.cancel()
 
     def resolve(self, name: DeviceName) -> Device:
         device = self._resolved.get(name)
@@ -53,17 +78,28 @@ class DeviceSet:
         self.ended = lambda: StaleHandleError(message)
         for worker in self.workers.values():
             worker.close(Failure.of(self.ended()))
+        self.cancel_blocked()
+        self.extras.clear()
 
     def _after_fork(self) -> None:
         self.ended = self.ended or (lambda: forking.inherited_error("context, with its tensors,"))
 
-    def _search(self, name: DeviceName) -> Device:
+    def _matching(self, name: DeviceName) -> list[Device]:
+        """A name that leaves out the kind means a CPU, and one that leaves out the number means the first."""
+        name = name._replace(kind=name.kind or "CPU", number=name.number or 0)
         found = [device for device in self.all() if name.matches(device._name)]
-        if self.local in found and name.job is None:
+        here = [device for device in found if device in self._locals]
+        if here and name.job is None:
             if name.task is None:
-                return self.local
+                return here
             if len(found) > 1 and self.local._name == cpu_of(_LOCALHOST):
-                found.remove(self.local)  # "/task:0" means the cluster's task 0
+                found.remove(here[0])  # "/task:0" means the cluster's task 0
+        return found
+
+    def _search(self, name: DeviceName) -> Device:
+        found = self._matching(name)
+        if self.config.soft_placement and not found:
+            found = self._matching(name._replace(kind=None, number=None)) or [self.local]
         if len(found) == 1:
             return found[0]
         choices = found or self.all()

@@ -5,12 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import numpy as np
-
+from eagermesh.collectives.futures import CallFuture
 from eagermesh.core.devices import DeviceName
 from eagermesh.core.dtypes import Array
 from eagermesh.core.errors import InvalidArgumentError
-from eagermesh.core.ops import Op, Scalar, Spec, kernel_error, run
+from eagermesh.core.ops import Op, Scalar, Spec
 
 if TYPE_CHECKING:
     from eagermesh.client.device_set import DeviceSet
@@ -70,6 +69,18 @@ class Device(ABC):
         array = self._read(handle)
         return Spec(array.shape, array.dtype)
 
+    def _wait(self, handle: Handle) -> None:  # noqa: B027
+        """Waits for the op of a handle that lives here, and raises its error. Most devices run ops at the call."""
+
+    def _read_later(self, handle: Handle) -> CallFuture:
+        future = CallFuture()
+        future.settle(lambda: self._read(handle))
+        return future
+
+    def _layout(self, handle: Handle) -> dict[str, Any]:
+        """How the value of a handle that lives here lies in memory, if this device knows."""
+        return {}
+
     @property
     def _usable(self) -> bool:
         return self._owner.ended is None
@@ -85,34 +96,6 @@ class Device(ABC):
 
     def __hash__(self) -> int:
         return hash(str(self))
-
-
-class LocalDevice(Device):
-    """This process. Its ops run at the call."""
-
-    def _execute(self, op: Op, attrs: str, operands: Sequence[Operand], specs: Sequence[Spec]) -> list[Handle]:
-        values: list[Any] = [self._mirror(x) if isinstance(x, Handle) else x for x in operands]
-        try:
-            with np.errstate(all="ignore"):
-                results = run(op, np, values, attrs)
-        except Exception as error:
-            raise kernel_error(op.name, str(self), error) from error
-        return [Handle(self, Spec(result.shape, result.dtype), result) for result in results]
-
-    def _put(self, array: Array, *, borrowed: bool) -> Handle:
-        return Handle(self, Spec(array.shape, array.dtype), array.copy() if borrowed else array)
-
-    def _read(self, handle: Handle) -> Array:
-        return self._mirror(handle).copy()
-
-    def _mirror(self, handle: Handle) -> Array:
-        if handle.array is None:
-            array = handle.device._read(handle)
-            with self._owner.lock:
-                if handle.array is None:
-                    handle.array = array
-                    handle.mirrors += (self,)
-        return handle.array
 
 
 def cannot_leave(handle: Handle) -> InvalidArgumentError:

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from eagermesh.client import scopes
 from eagermesh.client.devices import Device, Handle
+from eagermesh.client.executors import entered
+from eagermesh.client.placement import place
 from eagermesh.core.dtypes import Array, as_dtype, packed
 from eagermesh.core.errors import InvalidArgumentError
 from eagermesh.core.ops import SCALAR_TYPES, Op, Scalar, Spec, UnknownSpecError, infer, scalar_key
@@ -31,10 +32,13 @@ def dispatch(op: Op, operands: Sequence[Any], attrs: str = "", device: Device | 
         for handle in handles:
             handle.settled()
         return dispatch(op, operands, attrs, device)
-    target = _place(handles, device)
+    target = place(op, handles, device)
     if arrays:
         operands = [target._put(arrays[i], borrowed=True) if i in arrays else x for i, x in enumerate(operands)]
-    return target._execute(op, attrs, operands, specs)
+    outputs = target._execute(op, attrs, operands, specs)
+    if (executors := entered.get()) and not executors[-1]._asynchronous:
+        target._wait(outputs[0])
+    return outputs
 
 
 def host_array(value: Any, dtype: Any = None) -> Array:
@@ -45,21 +49,3 @@ def host_array(value: Any, dtype: Any = None) -> Array:
         return packed(np.asarray(value, None if dtype is None else as_dtype(dtype)))
     except (ValueError, TypeError, OverflowError) as error:
         raise InvalidArgumentError(f"cannot make a tensor from this {type(value).__name__}: {error}") from None
-
-
-def _place(handles: Sequence[Handle], wanted: Device | None) -> Device:
-    if not handles:
-        return scopes.find_device(wanted)
-    home = handles[0].device
-    owner = home._owner
-    scattered = False
-    for handle in handles:
-        if handle.device is not home:
-            scattered = True
-            owner = scopes.joint_owner(owner, handle.device._owner)
-    if chosen := wanted or scopes.scope.get():
-        return scopes.resolve(chosen, owner)
-    owner.check()
-    if scattered:
-        home = max(handles, key=lambda handle: (handle.device._attracts_ops, handle.spec.nbytes)).device
-    return owner.local if home is scopes.NO_CONTEXT.local else home

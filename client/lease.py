@@ -13,7 +13,7 @@ from eagermesh.collectives.endpoint import Card
 from eagermesh.collectives.mesh import Member
 from eagermesh.core import settings
 from eagermesh.core.deadline import Deadline
-from eagermesh.core.errors import ConfigError, DeadlineError
+from eagermesh.core.errors import ConfigError, DeadlineError, Error
 from eagermesh.protos import eager_pb2 as pb
 from eagermesh.protos import eager_pb2_grpc
 from eagermesh.server import channels
@@ -39,7 +39,7 @@ class Terms:
 class Lease:
     def __init__(self, task: str, address: str, terms: Terms, deadline: Deadline) -> None:
         """Waits for a worker that is not up yet."""
-        self._context_id = terms.context_id
+        self._context_id, self._token = terms.context_id, terms.token
         with contextlib.ExitStack() as parts:
             dialler = Dialler(terms.token, settings.transport(), parts.enter_context(Tunnels(terms.token)))
             try:
@@ -68,6 +68,28 @@ class Lease:
     def close(self, failure: Failure) -> None:
         self.stream.close(failure)
         self._parts.close()
+
+    def staleness(self) -> str | None:
+        """Why the context is no longer on the worker, if one answers at its address and can tell."""
+        found = self._ask_afresh("FindContext", pb.FindContextRequest(context_id=self._context_id))
+        if found and found.incarnation != self.member.card.incarnation:
+            return f"{self.member.task} has restarted, and its tensors are gone"
+        if found and not found.held:
+            return f"this context expired on {self.member.task} after keep_alive_secs, and its tensors are gone"
+        return None
+
+    def give_up(self) -> None:
+        """Frees the context on a worker whose connection broke."""
+        self._ask_afresh("CloseContext", pb.CloseContextRequest(context_id=self._context_id))
+
+    def _ask_afresh(self, method: str, request: object) -> Any:
+        """One attempt, on a new connection. Gives None if it fails."""
+        with (
+            contextlib.suppress(Error, grpc.RpcError),
+            channels.open_channel(self.member.card.address, self._token, Deadline(0)) as channel,
+        ):
+            return getattr(eager_pb2_grpc.EagerStub(channel), method)(request, timeout=CLOSE_SECS)
+        return None
 
     def _await_opening(self, task: str, address: str) -> pb.OpenContextResponse:
         try:

@@ -14,7 +14,7 @@ from eagermesh.client.devices import next_id
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.dtypes import Array
 from eagermesh.core.errors import DeadlineError, PeerLostError
-from eagermesh.server.eager_protocol import INLINE_BYTES, Failure, read_frame, send_frame
+from eagermesh.server.eager_protocol import INLINE_BYTES, Failure, read_frame, send_frame, widen
 from eagermesh.server.eager_transfers import hang_up
 
 log = logging.getLogger("eagermesh")
@@ -42,7 +42,10 @@ class OpStream:
         self.outbox: queue.SimpleQueue[Instruction | weakref.ref[Any] | None] = queue.SimpleQueue()
         self._task = task
         self._sock = sock
+        widen(sock)
         self._timeout = timeout
+        self._unmarked = 0
+        self._mark: Reply | None = None
         self._lock = threading.Lock()
         self._unanswered: dict[int, tuple[Reply, object]] = {}
         self._ids_to_drop: dict[weakref.ref[Any], int] = {}
@@ -63,6 +66,18 @@ class OpStream:
         number, reply = self._expect(keep)
         self.outbox.put((kind, number, *arguments))
         return reply
+
+    def admit(self, work: int, cap: int) -> None:
+        """Waits while too much is in flight. A mark follows each half of the cap, and the one before it is awaited."""
+        self._unmarked += work
+        if 2 * self._unmarked > cap:
+            earlier, self._mark, self._unmarked = self._mark, self.request("mark"), work
+            if awaited := earlier if cap > 1 else self._mark:
+                self.wait(awaited, "an op, held back by max_in_flight,")
+
+    def unanswered(self) -> list[tuple[Reply, object]]:
+        with self._lock:
+            return list(self._unanswered.values())
 
     def upload(self, tensor_id: int, array: Array, *, borrowed: bool) -> None:
         if borrowed and array.nbytes > INLINE_BYTES:
@@ -85,7 +100,7 @@ class OpStream:
                 return reply.result(deadline.remaining(1))
             waiting = f"{call} has waited {deadline.elapsed:.0f} s for {self._task}"
             if deadline.expired:
-                raise DeadlineError(f"{waiting}; to wait longer, raise EAGERMESH_TIMEOUT")
+                raise DeadlineError(f"{waiting}; to wait longer, raise op_timeout or EAGERMESH_TIMEOUT")
             if deadline.report_due():
                 log.warning("%s", waiting)
 

@@ -1,5 +1,6 @@
 """Several devices as one: a tensor on it has a value on each."""
 
+import json
 import secrets
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -11,7 +12,8 @@ import numpy as np
 
 from eagermesh.client import scopes
 from eagermesh.client.array_functions import asarray
-from eagermesh.client.devices import Device, Handle, LocalDevice, Operand, cannot_leave, next_id
+from eagermesh.client.devices import Device, Handle, Operand, cannot_leave, next_id
+from eagermesh.client.local_device import LocalDevice
 from eagermesh.client.remote_device import RemoteDevice
 from eagermesh.client.tensor import Tensor, Value
 from eagermesh.collectives import arithmetic
@@ -94,7 +96,7 @@ class ParallelDevice(Device):
                 outputs |= {rank: worker.new_handle(stream, spec) for rank in ranks}
                 ids = [parts[rank].id for rank in ranks], [outputs[rank].id for rank in ranks]
                 outboxes.append(stream.outbox)
-                instructions.append(("all_reduce", self._id, reduction, *ids))
+                instructions.append(("collective", self._id, "all_reduce", json.dumps({"op": reduction}), *ids))
             self._formed = True
             # One call into C, so that Ctrl-C cannot leave some workers waiting for the others.
             list(map(SimpleQueue.put, outboxes, instructions))

@@ -1,34 +1,60 @@
 """A worker, as a device of one context."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from concurrent.futures import InvalidStateError
+from typing import TYPE_CHECKING, Any
 
-from eagermesh.client.devices import Device, Handle, Operand, cannot_leave
+from eagermesh.client import executors
+from eagermesh.client.devices import Device, Handle, Operand
 from eagermesh.client.lease import Lease
-from eagermesh.client.op_stream import OpStream
+from eagermesh.client.op_stream import OpStream, Reply
+from eagermesh.client.origins import origin
+from eagermesh.collectives.futures import CallFuture
 from eagermesh.core.devices import cpu_of
-from eagermesh.core.dtypes import Array, packed
-from eagermesh.core.ops import Op, Spec
-from eagermesh.server.eager_protocol import Failure, encode_member, encode_scalar
+from eagermesh.core.dtypes import Array, dtype_from_code, packed
+from eagermesh.core.errors import StaleHandleError
+from eagermesh.core.ops import RESOURCE, Op, Spec
+from eagermesh.server.eager_protocol import INLINE_BYTES, Failure, encode_member, encode_scalar
 
 if TYPE_CHECKING:
     from eagermesh.client.device_set import DeviceSet
 
+_BYTES_OF_AN_OP = 4096  # a queued upload counts against the cap on work in flight as one op for each of these
+
 
 class RemoteDevice(Device):
-    """Takes its lease on first use, so that the tasks of a large group do not all connect to each other for nothing."""
+    """Takes its lease on first use, so that the tasks of a large group do not all connect to each other for nothing.
 
-    def __init__(self, owner: "DeviceSet", task: str, take_lease: Callable[[], Lease]) -> None:
-        super().__init__(owner, cpu_of(task))
-        self.task = task
+    A task's other devices share the lease, the ids and the memory of its first, their `primary`.
+    """
+
+    def __init__(
+        self,
+        owner: "DeviceSet",
+        task: str,
+        address: str,
+        take_lease: Callable[[], Lease],
+        primary: "RemoteDevice | None" = None,
+    ) -> None:
+        self.primary: RemoteDevice = primary or self
+        self.siblings: list[RemoteDevice] = primary.siblings if primary else []
+        super().__init__(owner, cpu_of(task)._replace(number=len(self.siblings)))
+        self.siblings.append(self)
+        self.task, self.address = task, address
         self.lease: Lease | None = None
+        self.staleness: str | None = None  # once it is known why a lost worker's tensors can never be had again
         self._take_lease = take_lease
         self._opening = threading.Lock()
         self._closed: Failure | None = None
+        for _ in range(0 if primary else owner.config.device_count - 1):
+            RemoteDevice(owner, task, address, take_lease, self)
 
     def open(self) -> Lease:
         """Raises if the worker is lost."""
+        if self.primary is not self:
+            return self.primary.open()
         lease = self.lease
         if lease is None:
             with self._opening:
@@ -37,14 +63,38 @@ class RemoteDevice(Device):
                 lease = self.lease = self.lease or self._take_lease()
             if self._closed:
                 self.close(self._closed)
-        if lease.stream.failure:
-            raise lease.stream.failure.error()
+        if failure := lease.stream.failure:
+            if not self._closed and (cause := self._diagnose(lease)):
+                raise StaleHandleError(f"{cause}; to use the task again, call update_server_def()")
+            raise failure.error()
         return lease
 
     def close(self, failure: Failure) -> None:
         self._closed = failure
         if self.lease:
             self.lease.close(failure)
+
+    def continues_at(self, address: str | None) -> bool:
+        """Whether this device can stand for the task at that address."""
+        if address != self.address or not self.lease:
+            return address == self.address
+        if not self._diagnose(self.lease) and self.lease.stream.failure:
+            self.lease.give_up()  # so that the context can be opened there anew
+        return not self.staleness and not self.lease.stream.failure
+
+    def finish_pulls_from(self, sources: Sequence["RemoteDevice"]) -> None:
+        if self.lease:
+            for reply, kept in self.lease.stream.unanswered():
+                if (
+                    isinstance(kept, Handle)
+                    and isinstance(kept.device, RemoteDevice)
+                    and kept.device.primary in sources
+                ):
+                    self.lease.stream.outcome(reply, "a mirror from a worker that is to be removed")
+
+    def _diagnose(self, lease: Lease) -> str | None:
+        self.staleness = self.staleness or lease.staleness()
+        return self.staleness
 
     def new_handle(self, stream: OpStream, spec: Spec) -> Handle:
         handle = Handle(self, spec)
@@ -53,10 +103,16 @@ class RemoteDevice(Device):
 
     @property
     def _usable(self) -> bool:
-        return not self._closed and not (self.lease and self.lease.stream.failure)
+        first = self.primary
+        return not first._closed and not (first.lease and first.lease.stream.failure)
 
     def _execute(self, op: Op, attrs: str, operands: Sequence[Operand], specs: Sequence[Spec]) -> list[Handle]:
         stream = self.open().stream
+        entered = executors.entered.get()
+        stream.admit(1, entered[-1]._max_in_flight if entered else executors.MAX_IN_FLIGHT)
+        executor = executors.current_id() if op.has_effects else 0
+        if executor and entered:
+            entered[-1]._streams.add(stream)
         encoded: list[object] = []
         for operand in operands:
             if isinstance(operand, Handle):
@@ -66,11 +122,12 @@ class RemoteDevice(Device):
             else:
                 encoded.append(encode_scalar(operand))
         outputs = [self.new_handle(stream, spec) for spec in specs]
-        stream.outbox.put(("op", op.name, attrs, encoded, [output.id for output in outputs]))
+        stream.outbox.put(("op", op.name, attrs, encoded, [output.id for output in outputs], origin(2), executor))
         return outputs
 
     def _put(self, array: Array, *, borrowed: bool) -> Handle:
         stream = self.open().stream
+        stream.admit(1 + min(array.nbytes, INLINE_BYTES) // _BYTES_OF_AN_OP, executors.MAX_IN_FLIGHT)
         handle = self.new_handle(stream, Spec(array.shape, array.dtype))
         stream.upload(handle.id, array, borrowed=borrowed)
         return handle
@@ -82,17 +139,49 @@ class RemoteDevice(Device):
         array: Array = stream.wait(stream.request("fetch", handle.id), "a fetch")
         return array
 
+    def _read_later(self, handle: Handle) -> CallFuture:
+        if handle.array is not None or not self._usable:
+            return super()._read_later(handle)
+        future = CallFuture()
+        future.withdraw = lambda: True
+
+        def deliver(reply: Reply) -> None:
+            with contextlib.suppress(InvalidStateError):  # cancelled
+                future.settle(lambda: stream.wait(reply, "a fetch"))
+
+        stream = self.open().stream
+        stream.request("fetch", handle.id).add_done_callback(deliver)
+        return future
+
+    def _settle(self, handle: Handle) -> Spec:
+        described = self._describe(handle)
+        return Spec(tuple(described["shape"]), dtype_from_code(described["dtype"])) if described else RESOURCE
+
+    def _wait(self, handle: Handle) -> None:
+        self._describe(handle)
+
+    def _layout(self, handle: Handle) -> dict[str, Any]:
+        described = self._describe(handle)
+        return {"layout": described["layout"], "strides": tuple(described["strides"]), "bytes": described["bytes"]}
+
+    def _describe(self, handle: Handle) -> Any:
+        stream = self.open().stream
+        return stream.wait(stream.request("describe", handle.id), "an op")
+
     def _mirror(self, stream: OpStream, handle: Handle) -> None:
         home = handle.device
+        is_here = any(sibling is home or sibling in handle.mirrors for sibling in self.siblings)
+        source = home.open().member if isinstance(home, RemoteDevice) and not is_here else None
+        # A custom device's own hook may issue ops, so it cannot run under the lock.
+        array = None if is_here or source else handle.array if handle.array is not None else home._read(handle)
         with self._owner.lock:
             if self in handle.mirrors:
                 return
-            stream.drop_with(handle, handle.id)
-            if isinstance(home, RemoteDevice):
-                # Keeping the handle until the pull is over stops its home from freeing it first.
-                stream.request("mirror", handle.id, encode_member(home.open().member), keep=handle)
-            elif handle.array is not None:
-                stream.upload(handle.id, packed(handle.array), borrowed=False)
-            else:
-                raise cannot_leave(handle)
+            if not is_here and not any(sibling in handle.mirrors for sibling in self.siblings):
+                stream.drop_with(handle, handle.id)
+                if source:
+                    # Keeping the handle until the pull is over stops its home from freeing it first.
+                    stream.request("mirror", handle.id, encode_member(source), keep=handle)
+                elif array is not None:
+                    stream.upload(handle.id, packed(array), borrowed=False)
             handle.mirrors += (self,)

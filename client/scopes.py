@@ -8,13 +8,14 @@ from typing import TypeAlias
 
 from eagermesh.client.device_set import DeviceSet
 from eagermesh.client.devices import Device
+from eagermesh.core.config import Config
 from eagermesh.core.devices import DeviceName
 from eagermesh.core.errors import StaleHandleError
 
 DeviceLike: TypeAlias = str | Device
 
 # Holds the tensors made while no context is open. Every context accepts them.
-NO_CONTEXT = DeviceSet("none")
+NO_CONTEXT = DeviceSet("none", Config())
 
 _open: list[DeviceSet] = []
 _chosen: ContextVar[DeviceSet | None] = ContextVar("eagermesh context", default=None)

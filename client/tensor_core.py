@@ -1,11 +1,12 @@
 """A tensor apart from its arithmetic: what it is, where it lives, and how it is read."""
 
 import math
-from typing import Self
+from typing import Any, Self
 
 from eagermesh.client import scopes
 from eagermesh.client.devices import Device, Handle
 from eagermesh.client.dispatch import dispatch
+from eagermesh.collectives.futures import CallFuture
 from eagermesh.core.dtypes import Array, DType, packed
 from eagermesh.core.errors import InvalidArgumentError
 from eagermesh.core.ops import Shape
@@ -48,6 +49,10 @@ class TensorCore(TensorLike):
         return self._handle.device
 
     @property
+    def device_type(self) -> str:
+        return str(self.device._name.kind)
+
+    @property
     def mirrors(self) -> tuple[Device, ...]:
         """The devices, other than its own, that hold a copy."""
         return tuple(device for device in self._handle.mirrors if device._usable)
@@ -57,6 +62,19 @@ class TensorCore(TensorLike):
         handle = self._handle
         handle.device._owner.check()
         return handle.device._read(handle)
+
+    def numpy_async(self) -> CallFuture:
+        """An awaitable `concurrent.futures.Future` of `numpy()`."""
+        handle = self._handle
+        handle.device._owner.check()
+        return handle.device._read_later(handle)
+
+    def debug_info(self) -> dict[str, Any]:
+        """Where it lives and, once its op has run, its layout and bytes there."""
+        handle = self._handle
+        handle.device._owner.check()
+        layout = handle.device._layout(handle)
+        return {"device": str(handle.device), "mirrors": list(map(str, self.mirrors)), **layout}
 
     def to_device(self, device: scopes.DeviceLike, /, *, stream: None = None) -> Self:
         if stream is not None:

@@ -79,3 +79,36 @@ class CloseContextResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 global___CloseContextResponse = CloseContextResponse
+
+@typing.final
+class FindContextRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CONTEXT_ID_FIELD_NUMBER: builtins.int
+    context_id: builtins.str
+    def __init__(
+        self,
+        *,
+        context_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context_id", b"context_id"]) -> None: ...
+
+global___FindContextRequest = FindContextRequest
+
+@typing.final
+class FindContextResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INCARNATION_FIELD_NUMBER: builtins.int
+    HELD_FIELD_NUMBER: builtins.int
+    incarnation: builtins.str
+    held: builtins.bool
+    def __init__(
+        self,
+        *,
+        incarnation: builtins.str = ...,
+        held: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["held", b"held", "incarnation", b"incarnation"]) -> None: ...
+
+global___FindContextResponse = FindContextResponse

@@ -46,6 +46,11 @@ class EagerStub(object):
                 request_serializer=eagermesh_dot_protos_dot_eager__pb2.CloseContextRequest.SerializeToString,
                 response_deserializer=eagermesh_dot_protos_dot_eager__pb2.CloseContextResponse.FromString,
                 _registered_method=True)
+        self.FindContext = channel.unary_unary(
+                '/eagermesh.v1.Eager/FindContext',
+                request_serializer=eagermesh_dot_protos_dot_eager__pb2.FindContextRequest.SerializeToString,
+                response_deserializer=eagermesh_dot_protos_dot_eager__pb2.FindContextResponse.FromString,
+                _registered_method=True)
 
 
 class EagerServicer(object):
@@ -68,6 +73,13 @@ class EagerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FindContext(self, request, context):
+        """Tells a restarted worker from one that has let a context expire.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_EagerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -80,6 +92,11 @@ def add_EagerServicer_to_server(servicer, server):
                     servicer.CloseContext,
                     request_deserializer=eagermesh_dot_protos_dot_eager__pb2.CloseContextRequest.FromString,
                     response_serializer=eagermesh_dot_protos_dot_eager__pb2.CloseContextResponse.SerializeToString,
+            ),
+            'FindContext': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindContext,
+                    request_deserializer=eagermesh_dot_protos_dot_eager__pb2.FindContextRequest.FromString,
+                    response_serializer=eagermesh_dot_protos_dot_eager__pb2.FindContextResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -138,6 +155,33 @@ class Eager(object):
             '/eagermesh.v1.Eager/CloseContext',
             eagermesh_dot_protos_dot_eager__pb2.CloseContextRequest.SerializeToString,
             eagermesh_dot_protos_dot_eager__pb2.CloseContextResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindContext(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/eagermesh.v1.Eager/FindContext',
+            eagermesh_dot_protos_dot_eager__pb2.FindContextRequest.SerializeToString,
+            eagermesh_dot_protos_dot_eager__pb2.FindContextResponse.FromString,
             options,
             channel_credentials,
             insecure,

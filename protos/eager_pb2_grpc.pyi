@@ -37,6 +37,12 @@ class EagerStub:
     ]
     """Frees all that the context holds. Closing an unknown context does nothing."""
 
+    FindContext: grpc.UnaryUnaryMultiCallable[
+        eagermesh.protos.eager_pb2.FindContextRequest,
+        eagermesh.protos.eager_pb2.FindContextResponse,
+    ]
+    """Tells a restarted worker from one that has let a context expire."""
+
 class EagerAsyncStub:
     """The life of a client's context on a worker. Its ops and tensors travel on data connections, in the frames
     that server/eager_protocol.py describes.
@@ -55,6 +61,12 @@ class EagerAsyncStub:
         eagermesh.protos.eager_pb2.CloseContextResponse,
     ]
     """Frees all that the context holds. Closing an unknown context does nothing."""
+
+    FindContext: grpc.aio.UnaryUnaryMultiCallable[
+        eagermesh.protos.eager_pb2.FindContextRequest,
+        eagermesh.protos.eager_pb2.FindContextResponse,
+    ]
+    """Tells a restarted worker from one that has let a context expire."""
 
 class EagerServicer(metaclass=abc.ABCMeta):
     """The life of a client's context on a worker. Its ops and tensors travel on data connections, in the frames
@@ -78,5 +90,13 @@ class EagerServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[eagermesh.protos.eager_pb2.CloseContextResponse, collections.abc.Awaitable[eagermesh.protos.eager_pb2.CloseContextResponse]]:
         """Frees all that the context holds. Closing an unknown context does nothing."""
+
+    @abc.abstractmethod
+    def FindContext(
+        self,
+        request: eagermesh.protos.eager_pb2.FindContextRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[eagermesh.protos.eager_pb2.FindContextResponse, collections.abc.Awaitable[eagermesh.protos.eager_pb2.FindContextResponse]]:
+        """Tells a restarted worker from one that has let a context expire."""
 
 def add_EagerServicer_to_server(servicer: EagerServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -13,8 +13,10 @@ import numpy as np
 
 from eagermesh.core.dtypes import Array
 from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.core.site import Site
 from eagermesh.server.eager_executor import Executor
 from eagermesh.server.eager_groups import Groups
+from eagermesh.server.eager_parking import Parking
 from eagermesh.server.eager_protocol import Failure, read_frame, send_frame
 from eagermesh.server.eager_store import Store
 from eagermesh.server.eager_transfers import Puller, hang_up, serve_pulls
@@ -22,6 +24,7 @@ from eagermesh.server.eager_transfers import Puller, hang_up, serve_pulls
 log = logging.getLogger("eagermesh")
 
 _Batch: TypeAlias = tuple[Any, list[Array | Failure]]
+_Work: TypeAlias = _Batch | Callable[[], None] | InvalidArgumentError | None
 
 
 class WorkerContext:
@@ -31,15 +34,15 @@ class WorkerContext:
     """
 
     def __init__(
-        self, task: str, puller: Puller, groups: Groups, timeout: float, on_halt: Callable[[], object]
+        self, site: Site, puller: Puller, groups: Groups, timeout: float, on_halt: Callable[[], object]
     ) -> None:
-        self._task = task
-        self._store = Store(task)
+        self._site, self._task = site, site.task
+        self._store = Store(site.task)
         self._puller = puller
         self._groups = groups
         self._timeout = timeout
         self._on_halt = on_halt
-        self._batches: queue.SimpleQueue[_Batch | InvalidArgumentError | None] = queue.SimpleQueue()
+        self._batches: queue.SimpleQueue[_Work] = queue.SimpleQueue()
         self._stream: socket.socket | None = None
         self._pull_sockets: set[socket.socket] = set()
         self._lock = threading.Lock()
@@ -98,11 +101,12 @@ class WorkerContext:
         self._store.clear()
 
     def _execute(self, sock: socket.socket) -> None:
-        executor = Executor(self._task, sock, self._store, self._puller, self._groups)
+        parking = Parking(self._store, self._timeout, self._batches.put)
+        executor = Executor(self._site, sock, self._store, parking, self._puller, self._groups)
         try:
             with np.errstate(all="ignore"):
                 while not self._halted:
-                    self._execute_batch(executor, self._batches.get())
+                    self._work(executor, parking)
         except InvalidArgumentError as error:
             refusal = InvalidArgumentError(f"{self._task} ended this context's op stream: {error}")
             log.warning("%s", refusal)
@@ -112,16 +116,26 @@ class WorkerContext:
             log.debug("an op stream ended: %s", error)
         finally:
             self.halt()
+            parking.close()
             self._puller.close()
             self._groups.close()
             if self._freed:
                 self._store.clear()  # of what the last kernel made
 
-    def _execute_batch(self, executor: Executor, batch: _Batch | InvalidArgumentError | None) -> None:
-        if batch is None:
+    def _work(self, executor: Executor, parking: Parking) -> None:
+        try:
+            work = self._batches.get(timeout=parking.expire())
+        except queue.Empty:
             return
-        if isinstance(batch, InvalidArgumentError):
-            raise batch
+        if isinstance(work, InvalidArgumentError):
+            raise work
+        if isinstance(work, tuple):
+            self._execute_batch(executor, work)
+        elif work:
+            work()
+            parking.run_ready()
+
+    def _execute_batch(self, executor: Executor, batch: _Batch) -> None:
         instructions, arrays = batch[0], iter(batch[1])
         if type(instructions) is not list:
             raise InvalidArgumentError(f"a batch is a list of instructions, not {reprlib.repr(instructions)}")

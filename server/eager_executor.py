@@ -1,31 +1,38 @@
 """Runs one context's instructions in order."""
 
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from eagermesh.core.dtypes import Array
+from eagermesh.core.dtypes import Array, dtype_code
 from eagermesh.core.errors import Error, InvalidArgumentError, MismatchError
-from eagermesh.core.ops import kernel_error, run
+from eagermesh.core.ops import Op, run
 from eagermesh.core.ops_table import OPS
+from eagermesh.core.running import explain, layout_of, start
+from eagermesh.core.site import Site
 from eagermesh.server.eager_groups import Groups
+from eagermesh.server.eager_parking import Job, Parking
 from eagermesh.server.eager_protocol import Failure, decode_member, decode_scalar, send_frame, send_value
-from eagermesh.server.eager_store import Store
+from eagermesh.server.eager_store import Pending, Store
 from eagermesh.server.eager_transfers import Puller
 
-# The client has compared the components' shapes and dtypes, so these mean that another rank's input was spoiled.
+# The client has compared the components' arguments, so these mean that another rank's input was spoiled.
 _REFUSALS = (InvalidArgumentError.__name__, MismatchError.__name__)
 
 
 class Executor:
     """A failure is stored in place of the outputs that it spoils, and is noted for `sync` only where it arose."""
 
-    def __init__(self, task: str, sock: socket.socket, store: Store, puller: Puller, groups: Groups) -> None:
-        self._task = task
+    def __init__(
+        self, site: Site, sock: socket.socket, store: Store, parking: Parking, puller: Puller, groups: Groups
+    ) -> None:
+        self._site = site
         self._sock = sock
         self._store = store
+        self._parking = parking
         self._puller = puller
         self._groups = groups
         self._unreported: tuple[int, Failure] | None = None
@@ -35,74 +42,127 @@ class Executor:
     def execute(self, instruction: Any, arrays: Iterator[Array | Failure]) -> None:
         """Raises only if the instruction is malformed or the client has gone."""
         match instruction:
-            case ["op", name, attrs, operands, outputs]:
-                self._run_op(name, attrs, operands, outputs)
+            case ["op", name, attrs, operands, outputs, origin, executor]:
+                self._run_op(name, attrs, operands, outputs, origin, executor)
+                return
             case ["drop", held_id]:
                 if not self._store.drop(held_id):
-                    self._groups.drop(held_id)
+                    self._parking.after_chain(("group", held_id), partial(self._groups.drop, held_id))
+                return
             case ["put", tensor_id] if (value := next(arrays, None)) is not None:
                 self._put(tensor_id, value)
             case ["fetch", request, tensor_id]:
-                self._bytes_to_client += send_value(self._sock, request, self._store.get(tensor_id))
+                self._once_there(tensor_id, partial(self._fetch, request))
+            case ["describe", request, tensor_id]:
+                self._once_there(tensor_id, partial(self._describe, request))
             case ["mirror", request, tensor_id, peer]:
-                self._mirror(tensor_id, peer)
-                self._answer(request, None)
+                self._mirror(request, tensor_id, peer)
             case ["form", group_id, str() as key, members, ranks]:
                 self._groups.form(group_id, key, [decode_member(member) for member in members], ranks)
-            case ["all_reduce", group_id, reduction, inputs, outputs]:
-                self._all_reduce(group_id, reduction, inputs, outputs)
+            case ["collective", group_id, call, attrs, inputs, outputs]:
+                compute = partial(self._take_part, group_id, call, attrs, outputs)
+                job = Job(outputs, compute, partial(self._blame, call, "", outputs), ("group", group_id))
+                self._parking.submit(job, [self._store.get(tensor_id) for tensor_id in inputs])
+            case ["cancel", executor]:
+                self._parking.cancel(executor)
+            case ["mark", request]:
+                self._answer(request, None)
             case ["sync", request]:
-                self._answer(request, self._unreported)
-                self._unreported = None
+                self._parking.after_all(partial(self._report, request))
             case ["stats", request]:
                 self._answer(request, self._stats())
             case _:
                 raise InvalidArgumentError("there is no such instruction, or it lacks an argument")
+        self._parking.run_ready()
 
-    def _run_op(self, name: str, attrs: str, operands: Sequence[Any], outputs: Sequence[int]) -> None:
+    def _run_op(
+        self, name: str, attrs: str, operands: Sequence[Any], outputs: Sequence[int], origin: str, executor: int
+    ) -> None:
+        store, op = self._store, OPS.get(name)
         values: list[Any] = []
+        is_plain = op is not None and not op.has_effects
         for operand in operands:
-            value = self._store.get(operand) if type(operand) is int else decode_scalar(operand)
-            if type(value) is Failure:
-                for output in outputs:
-                    self._store.put(output, value)
-                return
-            values.append(value)
+            values.append(value := store.get(operand) if type(operand) is int else decode_scalar(operand))
+            if type(value) is Failure or type(value) is Pending:
+                is_plain = False
+        if op is None or not is_plain:
+            ordered_by = executor if op and op.has_effects else None
+            compute = partial(self._compute, op, attrs, len(outputs))
+            job = Job(outputs, compute, partial(self._blame, name, origin, outputs), ordered_by, ordered_by)
+            self._parking.submit(job, values)
+            self._parking.run_ready()
+            return
         try:
-            if name not in OPS:
-                raise LookupError("this worker has no such op")
-            for output, result in zip(outputs, run(OPS[name], np, values, attrs), strict=True):
-                self._store.put(output, result)
+            for output, result in zip(outputs, run(op, np, values, attrs), strict=True):
+                store.put(output, result)
         except Exception as error:
+            failure = self._blame(name, origin, outputs, error)
             for output in outputs:
-                self._spoil(output, Failure.of(kernel_error(name, self._task, error)))
+                store.put(output, failure)
+
+    def _compute(self, op: Op | None, attrs: str, output_count: int, values: list[Any]) -> Any:
+        if spoiled := [value for value in values if type(value) is Failure]:
+            return spoiled[:1] * output_count
+        if op is None:
+            raise LookupError("this worker has no such op; start it with --load and the module that defines the op")
+        return start(op, self._site, values, attrs)
+
+    def _blame(self, name: str, origin: str, outputs: Sequence[int], cause: BaseException) -> Failure:
+        return self._note(outputs, Failure.of(explain(cause, name, self._site.task, origin)))
+
+    def _note(self, outputs: Sequence[int], failure: Failure) -> Failure:
+        self._unreported = self._unreported or (outputs[0] if outputs else 0, failure)
+        return failure
 
     def _put(self, tensor_id: int, value: Array | Failure) -> None:
         if isinstance(value, Failure):
-            self._spoil(tensor_id, Failure(value.kind, f"an upload to {self._task} failed: {value.message}"))
+            value = self._note(
+                [tensor_id], Failure(value.kind, f"an upload to {self._site.task} failed: {value.message}")
+            )
         else:
             self._bytes_from_client += value.nbytes
-            self._store.put(tensor_id, value)
+        self._store.put(tensor_id, value)
 
-    def _mirror(self, tensor_id: int, peer: object) -> None:
+    def _once_there(self, tensor_id: int, then: Callable[[Any], None]) -> None:
+        self._parking.after([self._store.get(tensor_id)], lambda values: then(*values))
+
+    def _fetch(self, request: int, value: Array | Failure) -> None:
+        self._bytes_to_client += send_value(self._sock, request, value)
+
+    def _describe(self, request: int, value: Any) -> None:
+        if isinstance(value, Failure):
+            if self._unreported and self._unreported[1] is value:
+                self._unreported = None
+            send_frame(self._sock, [request, value, None])
+        elif isinstance(value, np.ndarray):
+            self._answer(request, {"shape": value.shape, "dtype": dtype_code(value.dtype), **layout_of(value)})
+        else:
+            self._answer(request, None)
+
+    def _mirror(self, request: int, tensor_id: int, peer: object) -> None:
         member = decode_member(peer)
-        try:
-            self._store.put(tensor_id, self._puller.pull(member, tensor_id))
-        except Error as error:
-            self._spoil(tensor_id, Failure.of(error))
 
-    def _all_reduce(self, group_id: int, reduction: str, inputs: Sequence[int], outputs: Sequence[int]) -> None:
-        values = [self._store.get(tensor_id) for tensor_id in inputs]
-        results = self._groups.all_reduce(group_id, reduction, values)
-        for output, value, result in zip(outputs, values, results, strict=True):
-            if isinstance(result, Failure) and result is not value and result.kind not in _REFUSALS:
-                self._spoil(output, result)
-            else:
-                self._store.put(output, result)
+        def fail(cause: BaseException) -> Failure:
+            return self._note(
+                [tensor_id],
+                Failure.of(cause if isinstance(cause, Error) else explain(cause, "a pull", self._site.task)),
+            )
 
-    def _spoil(self, tensor_id: int, failure: Failure) -> None:
-        self._unreported = self._unreported or (tensor_id, failure)
-        self._store.put(tensor_id, failure)
+        job = Job([tensor_id], lambda _: self._puller.pull(member, tensor_id), fail)
+        self._parking.submit(job, [])
+        self._parking.after([job.ended], lambda _: self._answer(request, None))
+
+    def _take_part(self, group_id: int, call: str, attrs: str, outputs: Sequence[int], values: list[Any]) -> list[Any]:
+        results = self._groups.run(group_id, call, attrs, values)
+        for result in results:
+            is_new = isinstance(result, Failure) and not any(result is value for value in values)
+            if isinstance(result, Failure) and is_new and result.kind not in _REFUSALS:
+                self._note(outputs, result)
+        return list(results)
+
+    def _report(self, request: int) -> None:
+        self._answer(request, self._unreported)
+        self._unreported = None
 
     def _stats(self) -> dict[str, Any]:
         return {

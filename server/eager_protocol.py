@@ -5,19 +5,26 @@ and the bytes of those arrays. The handshake ties a connection to one context an
 
 On an op stream, each of the client's messages is a batch of instructions, which run in order:
 
-    ["op", name, attrs, operands, output ids]    an operand is an id, [number] or [real, imaginary]
+    ["op", name, attrs, operands, output ids, origin, executor]
+                                                 an operand is an id, [number] or [real, imaginary]. The origin is the
+                                                 client's line. One executor's ops with effects wait for each other
     ["put", id]                                  stores the frame's next array
     ["drop", id]                                 frees a tensor or a group
     ["form", id, key, members, ranks]            forms a group, in which this worker holds those ranks
-    ["all_reduce", group id, reduction, input ids, output ids]
+    ["collective", group id, call, attrs, input ids, output ids]
+    ["cancel", executor]                         ends its waiting ops with effects; null means every executor
     ["fetch", request, id]
+    ["describe", request, id]                    answers shape, dtype and layout. A failure then counts as reported
     ["mirror", request, id, member]              pulls a tensor from another worker, and stores it under the same id
+    ["mark", request]                            answers when it is reached
     ["sync", request]                            answers [id, failure] for the first failure since the last, if any
     ["stats", request]
 
+An op that is blocked is set aside with whatever depends on it, and later instructions pass it.
+
 A request is answered by `[request, failure, value]`, and a fetch by an array too. An answer to request null
-is the worker's last word: it refused a frame. On a pull connection, each message is an id, and is answered
-like a fetch.
+is the worker's last word: it refused a frame. On a pull connection, each message is `[id, through blocking]`, and is
+answered like a fetch; or with no array, if the tensor's op is blocked and the puller did not ask to wait for that.
 """
 
 import json
@@ -42,6 +49,7 @@ MAX_TEXT_BYTES = 1 << 26
 MAX_PAYLOAD_BYTES = 1 << 44
 # Up to this size, copying a payload costs less than a system call for each array.
 INLINE_BYTES = 1 << 17
+_LOCAL_BUFFER_BYTES = 1 << 20
 
 HEADER = struct.Struct("<IQ")
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -83,6 +91,12 @@ def decode_member(encoded: object) -> Member:
         case [str() as task, str() as address, int() as data_port, str() as incarnation]:
             return Member(task, Card(address, data_port, incarnation))
     raise InvalidArgumentError(f"{encoded!r:.80} does not describe a task")
+
+
+def widen(sock: socket.socket) -> None:
+    """A Unix socket's buffer does not grow by itself, and at its first size the two ends mostly wait for each other."""
+    if sock.family == socket.AF_UNIX:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LOCAL_BUFFER_BYTES)
 
 
 def send_frame(sock: socket.socket, message: object, arrays: Sequence[Array] = ()) -> None:

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 import grpc
 
 from eagermesh.core.errors import InvalidArgumentError, StaleHandleError
+from eagermesh.core.site import Site
 from eagermesh.protos import eager_pb2 as pb
 from eagermesh.protos import eager_pb2_grpc
 from eagermesh.server.admission import Call
 from eagermesh.server.eager_context import WorkerContext
 from eagermesh.server.eager_groups import Groups
-from eagermesh.server.eager_protocol import OP_STREAM, PULLS, Failure, send_frame
+from eagermesh.server.eager_protocol import OP_STREAM, PULLS, Failure, send_frame, widen
 from eagermesh.server.eager_transfers import Puller
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class EagerService(eager_pb2_grpc.EagerServicer):
     def __init__(self, server: "Server") -> None:
         self._server = server
         self._task = server._task
+        self._site = Site(server._task)
         self._contexts: dict[str, WorkerContext] = {}
         self._expiries: dict[str, asyncio.TimerHandle] = {}
         server._endpoint.serve(OP_STREAM, partial(self._hand_over, WorkerContext.serve_ops))
@@ -39,6 +41,7 @@ class EagerService(eager_pb2_grpc.EagerServicer):
     def close(self) -> None:
         for context_id in list(self._contexts):
             self._free(context_id)
+        self._site.shared.clear()
 
     async def OpenContext(self, request: pb.OpenContextRequest, call: Call) -> AsyncIterator[pb.OpenContextResponse]:
         if objection := self._objection(request):
@@ -46,7 +49,7 @@ class EagerService(eager_pb2_grpc.EagerServicer):
         server, context_id, timeout = self._server, request.context_id, request.timeout_secs
         loop, halted = asyncio.get_running_loop(), asyncio.Event()
         context = self._contexts[context_id] = WorkerContext(
-            self._task,
+            self._site,
             Puller(self._task, context_id, server._dialler, server._mesh._liveness, timeout),
             Groups(self._task, server._mesh, timeout),
             timeout,
@@ -63,6 +66,11 @@ class EagerService(eager_pb2_grpc.EagerServicer):
     async def CloseContext(self, request: pb.CloseContextRequest, call: Call) -> pb.CloseContextResponse:
         self._free(request.context_id)
         return pb.CloseContextResponse()
+
+    async def FindContext(self, request: pb.FindContextRequest, call: Call) -> pb.FindContextResponse:
+        return pb.FindContextResponse(
+            incarnation=self._server._card.incarnation, held=request.context_id in self._contexts
+        )
 
     def _objection(self, request: pb.OpenContextRequest) -> str | None:
         if request.task != self._task:
@@ -83,6 +91,7 @@ class EagerService(eager_pb2_grpc.EagerServicer):
         self, serve: Callable[[WorkerContext, socket.socket], None], sock: socket.socket, note: dict[str, Any]
     ) -> None:
         _probe_when_idle(sock)
+        widen(sock)
         try:
             context = self._contexts.get(str(note.get("context")))
             if context is None:

@@ -2,6 +2,8 @@
 
 import logging
 import threading
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.dtypes import Array
@@ -11,33 +13,52 @@ from eagermesh.server.eager_protocol import Failure
 log = logging.getLogger("eagermesh")
 
 
+class Pending:
+    """Stands for the output of an op that is blocked, or that waits for one."""
+
+    __slots__ = ("is_resolved", "value", "waiters")
+
+    def __init__(self) -> None:
+        self.is_resolved = False
+        self.value: Any = None
+        self.waiters: list[Callable[[], None]] = []
+
+    def resolve(self, value: Any) -> list[Callable[[], None]]:
+        """Returns the waiters, for the caller to run."""
+        self.is_resolved, self.value, waiters, self.waiters = True, value, self.waiters, []
+        return waiters
+
+
+Value: TypeAlias = Array | Failure | Pending
+
+
 class Store:
     """Values by id. Only the executor writes; other workers' pulls wait for it."""
 
     def __init__(self, task: str) -> None:
         self._task = task
-        self._values: dict[int, Array | Failure] = {}
+        self._values: dict[int, Value] = {}
         self._arrival = threading.Condition()
         self._waiters = 0
         self._sealed = False
 
-    def put(self, tensor_id: int, value: Array | Failure) -> None:
+    def put(self, tensor_id: int, value: Value) -> None:
         self._values[tensor_id] = value
         if self._waiters:  # a waiter counts itself before it looks, so it cannot be missed
             with self._arrival:
                 self._arrival.notify_all()
 
-    def get(self, tensor_id: int) -> Array | Failure:
+    def get(self, tensor_id: int) -> Value:
         try:
             return self._values[tensor_id]
         except KeyError:
             return Failure.of(StaleHandleError(f"{self._task} holds no tensor {tensor_id} for this context"))
 
-    def wait_for(self, tensor_id: int, deadline: Deadline) -> Array | Failure:
+    def wait_for(self, tensor_id: int, deadline: Deadline, through_blocking: bool) -> Value:
         with self._arrival:
             self._waiters += 1
             try:
-                while tensor_id not in self._values and not self._sealed:
+                while not self._sealed and not self._has(tensor_id, through_blocking):
                     waiting = f"another task has waited {deadline.elapsed:.0f} s for a tensor from {self._task}"
                     if deadline.expired:
                         return Failure.of(DeadlineError(f"{waiting}; to wait longer, raise EAGERMESH_TIMEOUT"))
@@ -47,6 +68,10 @@ class Store:
             finally:
                 self._waiters -= 1
         return self.get(tensor_id)
+
+    def _has(self, tensor_id: int, through_blocking: bool) -> bool:
+        value = self._values.get(tensor_id)
+        return value is not None and not (through_blocking and type(value) is Pending)
 
     def drop(self, tensor_id: int) -> bool:
         return self._values.pop(tensor_id, None) is not None
@@ -62,4 +87,4 @@ class Store:
 
     def usage(self) -> dict[str, int]:
         values = list(self._values.values())
-        return {"tensors": len(values), "bytes": sum(v.nbytes for v in values if not isinstance(v, Failure))}
+        return {"tensors": len(values), "bytes": sum(v.nbytes for v in values if not isinstance(v, Failure | Pending))}

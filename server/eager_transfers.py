@@ -3,15 +3,16 @@
 import contextlib
 import socket
 import threading
+from concurrent.futures import Future
 
 from eagermesh.collectives.dialler import Dialler
 from eagermesh.collectives.liveness import Liveness
 from eagermesh.collectives.mesh import Member
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.dtypes import Array
-from eagermesh.core.errors import DeadlineError, Error, InvalidArgumentError, PeerLostError
+from eagermesh.core.errors import AbortedError, DeadlineError, Error, InvalidArgumentError, PeerLostError
 from eagermesh.server.eager_protocol import PULLS, Failure, read_frame, send_frame, send_value
-from eagermesh.server.eager_store import Store
+from eagermesh.server.eager_store import Pending, Store
 
 LONGEST_SOCKET_TIMEOUT_SECS = 1e8
 
@@ -25,10 +26,15 @@ def hang_up(sock: socket.socket) -> None:
 def serve_pulls(sock: socket.socket, store: Store, timeout: float) -> None:
     """Answers another worker until it hangs up."""
     while True:
-        tensor_id, _ = read_frame(sock)
-        if type(tensor_id) is not int:
-            raise InvalidArgumentError(f"a pull names a tensor by its id, not by {tensor_id!r:.80}")
-        send_value(sock, tensor_id, store.wait_for(tensor_id, Deadline(timeout)))
+        match read_frame(sock)[0]:
+            case [int() as tensor_id, bool() as through_blocking]:
+                value = store.wait_for(tensor_id, Deadline(timeout), through_blocking)
+            case other:
+                raise InvalidArgumentError(f"a pull names a tensor by its id, not by {other!r:.80}")
+        if isinstance(value, Pending):
+            send_frame(sock, [tensor_id, None, None])
+        else:
+            send_value(sock, tensor_id, value)
 
 
 class _Source:
@@ -59,14 +65,46 @@ class Puller:
         self._liveness = liveness
         self._timeout = timeout
         self._sources: dict[Member, _Source] = {}
+        self._apart: set[Puller] = set()
         self._lock = threading.Lock()
         self._interrupted = False
 
-    def pull(self, peer: Member, tensor_id: int) -> Array | Failure:
-        """Returns what the peer holds, which may be a failure. Raises if the transfer itself fails."""
+    def pull(self, peer: Member, tensor_id: int) -> list[Array | Failure] | Future[list[Array | Failure]]:
+        """What the peer holds, which may be a failure, or a future of it if its op is blocked there.
+
+        Raises if the transfer itself fails.
+        """
+        if (value := self._ask(peer, tensor_id, through_blocking=False)) is not None:
+            return [value]
+        # On a connection of its own, so that other pulls from this peer can pass it.
+        apart = Puller(self._task, self._context_id, self._dialler, self._liveness, self._timeout)
+        future: Future[list[Array | Failure]] = Future()
+        future.set_running_or_notify_cancel()
+        with self._lock:
+            self._apart.add(apart)
+            apart._interrupted = self._interrupted
+
+        def wait() -> None:
+            try:
+                value = apart._ask(peer, tensor_id, through_blocking=True)
+                if value is None:
+                    raise AbortedError(f"{peer.task} ended this context while an op was blocked there")
+                self.bytes_pulled += apart.bytes_pulled
+                future.set_result([value])
+            except Exception as error:
+                future.set_exception(error)
+            finally:
+                apart.close()
+                with self._lock:
+                    self._apart.remove(apart)
+
+        threading.Thread(target=wait, name="eagermesh-pull", daemon=True).start()
+        return future
+
+    def _ask(self, peer: Member, tensor_id: int, through_blocking: bool) -> Array | Failure | None:
         try:
             sock = self._source(peer).sock
-            send_frame(sock, tensor_id)
+            send_frame(sock, [tensor_id, through_blocking])
             (_, failure, _), arrays = read_frame(sock)
         except OSError as error:
             with self._lock:
@@ -80,6 +118,8 @@ class Puller:
             raise kind(f"{problem}: {(source and source.silence) or error}") from None
         if failure:
             return Failure(*failure)
+        if not arrays:
+            return None
         if isinstance(arrays[0], Failure):
             raise arrays[0].error()
         self.bytes_pulled += arrays[0].nbytes
@@ -90,6 +130,8 @@ class Puller:
             self._interrupted = True
             for source in self._sources.values():
                 hang_up(source.sock)
+            for apart in self._apart:
+                apart.interrupt()
 
     def close(self) -> None:
         with self._lock:

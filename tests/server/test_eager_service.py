@@ -77,9 +77,9 @@ MALFORMED = {
     "missing array": (frame([["put", 1]]), "lacks an argument"),
     "not a batch": (frame(7), "list of instructions"),
     "unknown instruction": (frame([["exec", "1"]]), "no such instruction"),
-    "text operand": (frame([["op", "add", "", [["a"], ["b"]], [1]]]), "nor a scalar"),
+    "text operand": (frame([["op", "add", "", [["a"], ["b"]], [1], "", 0]]), "nor a scalar"),
     "unhashable id": (frame([["fetch", 1, []]]), "cannot follow"),
-    "unknown group": (frame([["all_reduce", 9, "sum", [1], [2]]]), "cannot follow"),
+    "unhashable group": (frame([["collective", [], "all_reduce", "", [1], [2]]]), "cannot follow"),
     "rank outside its group": (frame([["form", 1, "key", [], [3]]]), "not ranks"),
 }
 
@@ -109,7 +109,7 @@ def test_a_malformed_frame_ends_only_its_own_stream(server, jobs, data, reason):
 )
 def test_a_bad_op_spoils_its_output_and_the_stream_goes_on(server, name, attrs, operands, reason):
     with dialled(server, OP_STREAM) as (sock,):
-        batch = [["put", 1], ["op", name, attrs, operands, [2]], ["fetch", 10, 2], ["fetch", 11, 1]]
+        batch = [["put", 1], ["op", name, attrs, operands, [2], "", 0], ["fetch", 10, 2], ["fetch", 11, 1]]
         send_frame(sock, batch, [np.array([3, 4])])
         assert reason in read_frame(sock)[0][1][1]
         assert read_frame(sock)[1][0].tolist() == [3, 4]
@@ -117,8 +117,8 @@ def test_a_bad_op_spoils_its_output_and_the_stream_goes_on(server, name, attrs, 
 
 def test_a_pull_waits_for_its_tensor_until_the_op_stream_ends(server):
     with dialled(server, OP_STREAM, PULLS) as (ops, pulls):
-        send_frame(pulls, 1)
-        send_frame(pulls, 2)
+        send_frame(pulls, [1, False])
+        send_frame(pulls, [2, False])
         send_frame(ops, [["put", 1]], [np.array([3, 4])])
         assert read_frame(pulls)[1][0].tolist() == [3, 4]
         ops.sendall(frame(None))

@@ -1,0 +1,69 @@
+"""How a thread's ops are issued: whether calls wait, how much may be in flight, and what can be cancelled."""
+
+import sys
+import threading
+import weakref
+from concurrent.futures import Future
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Self
+
+from eagermesh.core.errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from eagermesh.client.devices import Handle
+    from eagermesh.client.op_stream import OpStream
+
+MAX_IN_FLIGHT = 8192
+
+# The executors that this thread or asyncio task has entered, innermost last.
+entered: ContextVar[tuple["Executor", ...]] = ContextVar("eagermesh executors", default=())
+
+# The ops that are blocked in this process: each one's executor, and its context's id.
+blocked_here: dict[Future[Any], tuple[int, str]] = {}
+
+
+class Executor:
+    """Issues the ops of the `with` block, in the thread or asyncio task that enters it.
+
+    An asynchronous one returns at once, until `max_in_flight` ops are waiting for a worker. A synchronous one
+    waits for each op, and raises its error at the call.
+    """
+
+    def __init__(self, asynchronous: bool = True, max_in_flight: int = MAX_IN_FLIGHT) -> None:
+        if type(max_in_flight) is not int or max_in_flight < 1:
+            raise InvalidArgumentError(f"max_in_flight must be a whole number from 1 up, not {max_in_flight!r}")
+        self._asynchronous, self._max_in_flight = bool(asynchronous), max_in_flight
+        self._streams: weakref.WeakSet[OpStream] = weakref.WeakSet()  # those that it has sent ops with effects
+
+    def cancel(self) -> None:
+        """From any thread: its ops that are blocked, or waiting behind one, give AbortedError. It stays usable."""
+        for stream in list(self._streams):
+            stream.outbox.put(("cancel", id(self)))
+        for future, (executor, _) in list(blocked_here.items()):
+            if executor == id(self):
+                future.cancel()
+
+    def __enter__(self) -> Self:
+        entered.set((*entered.get(), self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        entered.set(entered.get()[:-1])
+
+    def __repr__(self) -> str:
+        return f"Executor(asynchronous={self._asynchronous}, max_in_flight={self._max_in_flight})"
+
+
+def current_id() -> int:
+    """Outside any block, each thread and each asyncio task is an executor of its own."""
+    if executors := entered.get():
+        return id(executors[-1])
+    asyncio = sys.modules.get("asyncio")
+    task = asyncio and asyncio._get_running_loop() and asyncio.current_task()
+    return id(task or threading.current_thread())
+
+
+def wait_for(handle: "Handle") -> None:
+    """Waits for the op that makes a handle, and raises its error."""
+    handle.device._owner.check()
+    handle.device._wait(handle)

@@ -1,0 +1,134 @@
+"""Ops that cannot run yet. They wait here, with those that depend on them, while the context's other ops go on."""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import CancelledError, Future
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from eagermesh.core.deadline import Deadline
+from eagermesh.core.errors import AbortedError, DeadlineError
+from eagermesh.server.eager_protocol import Failure
+from eagermesh.server.eager_store import Pending, Store
+
+
+@dataclass(eq=False)
+class Job:
+    outputs: Sequence[int]
+    # Takes the inputs, and gives a value for each output, or a future of them.
+    compute: Callable[[list[Any]], Sequence[Any] | Future[Any]]
+    # Turns what `compute` or its future raised into the outputs' value.
+    fail: Callable[[BaseException], Failure]
+    chain: Hashable = None  # jobs of one chain start in order, each when the last has ended
+    executor: int | None = None  # the client's, if the job has effects and so can be cancelled
+    ended: Pending = field(default_factory=Pending)
+    results: Sequence[Pending] = ()
+    blocked_on: Future[Any] | None = None
+
+
+class Parking:
+    """Belongs to the executor's thread. `post` has that thread call a function, and may be called from any."""
+
+    def __init__(self, store: Store, timeout: float, post: Callable[[Callable[[], None]], None]) -> None:
+        self._store, self._timeout, self._post = store, timeout, post
+        self._unfinished: dict[Job, None] = {}
+        self._deadlines: dict[Job, Deadline] = {}  # soonest first
+        self._last: dict[Hashable, Job] = {}
+        self._ready: deque[Callable[[], None]] = deque()
+
+    def submit(self, job: Job, inputs: Sequence[Any]) -> None:
+        job.results = [Pending() for _ in job.outputs]
+        for output, result in zip(job.outputs, job.results, strict=True):
+            self._store.put(output, result)
+        self._unfinished[job] = None
+        earlier = self._last.get(job.chain)
+        if job.chain is not None:
+            self._last[job.chain] = job
+        self.after([*inputs, earlier and earlier.ended], lambda values: self._start(job, values[:-1]))
+
+    def after(self, values: Sequence[Any], then: Callable[[list[Any]], None]) -> None:
+        """Calls `then` with the values, once none is pending."""
+        left = [value for value in values if type(value) is Pending]
+
+        def proceed() -> None:
+            while left:
+                if not left[-1].is_resolved:
+                    left[-1].waiters.append(proceed)
+                    return
+                left.pop()
+            then([value.value if type(value) is Pending else value for value in values])
+
+        proceed()
+
+    def after_all(self, then: Callable[[], None]) -> None:
+        self.after([job.ended for job in self._unfinished], lambda _: then())
+
+    def after_chain(self, chain: Hashable, then: Callable[[], None]) -> None:
+        last = self._last.get(chain)
+        self.after([last and last.ended], lambda _: then())
+
+    def run_ready(self) -> None:
+        while self._ready:
+            self._ready.popleft()()
+
+    def cancel(self, executor: int | None) -> None:
+        """Ends the waiting ops with effects of one of the client's executors, or of all."""
+        for job in list(self._unfinished):
+            if job.executor is not None and executor in (None, job.executor) and self._withdraw(job):
+                failure = Failure.of(AbortedError("an op that this depends on was cancelled while it waited"))
+                self._finish(job, [failure] * len(job.outputs))
+
+    def expire(self) -> float | None:
+        """Ends the ops that have been blocked for too long, and returns the seconds until the next one would be."""
+        while self._deadlines:
+            job, deadline = next(iter(self._deadlines.items()))
+            if not deadline.expired:
+                return deadline.remaining(3600)
+            del self._deadlines[job]
+            if self._withdraw(job):
+                error = DeadlineError(f"it was blocked for {self._timeout:g} s; raise op_timeout or EAGERMESH_TIMEOUT")
+                self._finish(job, [job.fail(error)] * len(job.outputs))
+                self.run_ready()
+        return None
+
+    def close(self) -> None:
+        for job in self._unfinished:
+            self._withdraw(job)
+
+    @staticmethod
+    def _withdraw(job: Job) -> bool:
+        return job.blocked_on is None or job.blocked_on.cancel()
+
+    def _start(self, job: Job, inputs: list[Any]) -> None:
+        if job in self._unfinished:
+            self._conclude(job, partial(job.compute, inputs))
+
+    def _conclude(self, job: Job, outcome: Callable[[], Sequence[Any] | Future[Any]]) -> None:
+        if job not in self._unfinished:
+            return
+        try:
+            values = outcome()
+            if isinstance(values, Future):
+                if not values.done():
+                    job.blocked_on, self._deadlines[job] = values, Deadline(self._timeout)
+                    values.add_done_callback(lambda future: self._post(partial(self._conclude, job, future.result)))
+                    return
+                values = values.result()
+            if len(values) != len(job.outputs):
+                raise ValueError(f"it gave {len(values)} outputs, and {len(job.outputs)} were expected")
+        except (Exception, CancelledError) as error:
+            values = [job.fail(error)] * len(job.outputs)
+        self._finish(job, values)
+
+    def _finish(self, job: Job, values: Sequence[Any]) -> None:
+        del self._unfinished[job]
+        self._deadlines.pop(job, None)
+        if self._last.get(job.chain) is job:
+            del self._last[job.chain]
+        for output, result, value in zip(job.outputs, job.results, values, strict=True):
+            self._ready += result.resolve(value)
+            if self._store.get(output) is result:  # or else it was dropped meanwhile
+                self._store.put(output, value)
+        self._ready += job.ended.resolve(None)
+        job.results, job.blocked_on = (), None
