@@ -40,6 +40,7 @@ class Lease:
     def __init__(self, task: str, address: str, terms: Terms, deadline: Deadline) -> None:
         """Waits for a worker that is not up yet."""
         self._context_id, self._token = terms.context_id, terms.token
+        self._is_gone = False  # from the worker, where a later lease may now hold the same id
         with contextlib.ExitStack() as parts:
             dialler = Dialler(terms.token, settings.transport(), parts.enter_context(Tunnels(terms.token)))
             try:
@@ -72,6 +73,7 @@ class Lease:
     def staleness(self) -> str | None:
         """Why the context is no longer on the worker, if one answers at its address and can tell."""
         found = self._ask_afresh("FindContext", pb.FindContextRequest(context_id=self._context_id))
+        self._is_gone |= bool(found and not found.held)
         if found and found.incarnation != self.member.card.incarnation:
             return f"{self.member.task} has restarted, and its tensors are gone"
         if found and not found.held:
@@ -80,6 +82,7 @@ class Lease:
 
     def give_up(self) -> None:
         """Frees the context on a worker whose connection broke."""
+        self._is_gone = True
         self._ask_afresh("CloseContext", pb.CloseContextRequest(context_id=self._context_id))
 
     def _ask_afresh(self, method: str, request: object) -> Any:
@@ -105,6 +108,6 @@ class Lease:
             self.stream.lose(channels.reason_for(call))
 
     def _free_on_worker(self) -> None:
-        if not self._call.done() or self._call.code() is grpc.StatusCode.OK:
+        if not self._is_gone and (not self._call.done() or self._call.code() is grpc.StatusCode.OK):
             with contextlib.suppress(grpc.RpcError):
                 self._stub.CloseContext(pb.CloseContextRequest(context_id=self._context_id), timeout=CLOSE_SECS)

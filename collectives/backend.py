@@ -9,10 +9,10 @@ from eagermesh.collectives.plan import Recipe
 
 IS_NATIVE = importlib.util.find_spec("eagermesh.collectives._native") is not None
 
-__all__ = ["IS_NATIVE", "Call", "Engine", "Lane", "await_readable", "empty", "make_call", "release_pool"]
+__all__ = ["IS_NATIVE", "Call", "Engine", "Lane", "adopt_pool", "await_readable", "empty", "make_call", "release_pool"]
 
 if TYPE_CHECKING or IS_NATIVE:
-    from eagermesh.collectives._native import Call, Engine, Lane, await_readable, empty, release_pool
+    from eagermesh.collectives._native import Call, Engine, Lane, adopt_pool, await_readable, empty, release_pool
 
     def make_call(signature: bytes, recipe: Recipe, dtype: int, reduction: int, ranks: int) -> Call:
         direct = recipe.direct.encode() if recipe.direct else b""
@@ -30,3 +30,5 @@ else:
 
     def release_pool() -> None:
         """Only the native module keeps memory for results."""
+
+    adopt_pool = release_pool

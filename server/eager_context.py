@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from eagermesh.collectives import backend
 from eagermesh.core.dtypes import Array
 from eagermesh.core.errors import InvalidArgumentError
 from eagermesh.core.site import Site
@@ -22,6 +23,9 @@ from eagermesh.server.eager_store import Store
 from eagermesh.server.eager_transfers import Puller, hang_up, serve_pulls
 
 log = logging.getLogger("eagermesh")
+
+# Fresh pages cost more than most kernels that fill them, so freed tensors' memory is kept until a pause this long.
+_POOL_IDLE_SECS = 0.5
 
 _Batch: TypeAlias = tuple[Any, list[Array | Failure]]
 _Work: TypeAlias = _Batch | Callable[[], None] | InvalidArgumentError | None
@@ -48,6 +52,7 @@ class WorkerContext:
         self._lock = threading.Lock()
         self._halted = False
         self._freed = False
+        self._has_worked = False
 
     def serve_ops(self, sock: socket.socket) -> None:
         with self._lock:
@@ -56,6 +61,7 @@ class WorkerContext:
             self._stream = sock
         executor = threading.Thread(target=self._execute, args=(sock,), name="eagermesh-executor", daemon=True)
         executor.start()
+        backend.adopt_pool()
         try:
             while True:
                 self._batches.put(read_frame(sock))
@@ -99,8 +105,10 @@ class WorkerContext:
             for sock in self._pull_sockets:
                 hang_up(sock)
         self._store.clear()
+        backend.release_pool()
 
     def _execute(self, sock: socket.socket) -> None:
+        backend.adopt_pool()
         parking = Parking(self._store, self._timeout, self._batches.put)
         executor = Executor(self._site, sock, self._store, parking, self._puller, self._groups)
         try:
@@ -123,10 +131,16 @@ class WorkerContext:
                 self._store.clear()  # of what the last kernel made
 
     def _work(self, executor: Executor, parking: Parking) -> None:
+        patience = parking.expire()
+        if self._has_worked:
+            patience = min(patience or _POOL_IDLE_SECS, _POOL_IDLE_SECS)
         try:
-            work = self._batches.get(timeout=parking.expire())
+            work = self._batches.get(timeout=patience)
         except queue.Empty:
+            self._has_worked = False
+            backend.release_pool()
             return
+        self._has_worked = True
         if isinstance(work, InvalidArgumentError):
             raise work
         if isinstance(work, tuple):

@@ -12,6 +12,8 @@ from eagermesh.core.errors import AbortedError, DeadlineError
 from eagermesh.server.eager_protocol import Failure
 from eagermesh.server.eager_store import Pending, Store
 
+_MOMENT_SECS = 0.001
+
 
 @dataclass(eq=False)
 class Job:
@@ -84,7 +86,7 @@ class Parking:
         while self._deadlines:
             job, deadline = next(iter(self._deadlines.items()))
             if not deadline.expired:
-                return deadline.remaining(3600)
+                return deadline.remaining(3600) or _MOMENT_SECS
             del self._deadlines[job]
             if self._withdraw(job):
                 error = DeadlineError(f"it was blocked for {self._timeout:g} s; raise op_timeout or EAGERMESH_TIMEOUT")

@@ -10,7 +10,7 @@ from eagermesh.collectives.liveness import Liveness
 from eagermesh.collectives.mesh import Member
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.dtypes import Array
-from eagermesh.core.errors import AbortedError, DeadlineError, Error, InvalidArgumentError, PeerLostError
+from eagermesh.core.errors import DeadlineError, Error, InvalidArgumentError, PeerLostError, StaleHandleError
 from eagermesh.server.eager_protocol import PULLS, Failure, read_frame, send_frame, send_value
 from eagermesh.server.eager_store import Pending, Store
 
@@ -88,7 +88,7 @@ class Puller:
             try:
                 value = apart._ask(peer, tensor_id, through_blocking=True)
                 if value is None:
-                    raise AbortedError(f"{peer.task} ended this context while an op was blocked there")
+                    raise StaleHandleError(f"{peer.task} ended this context while an op was blocked there")
                 self.bytes_pulled += apart.bytes_pulled
                 future.set_result([value])
             except Exception as error:
@@ -114,7 +114,7 @@ class Puller:
             problem = f"{self._task} cannot get a tensor from {peer.task}"
             if isinstance(error, TimeoutError) and source:
                 raise DeadlineError(f"{problem} in {self._timeout:g} s; raise EAGERMESH_TIMEOUT") from None
-            kind = type(error) if isinstance(error, Error) else PeerLostError
+            kind = type(error) if isinstance(error, Error) else PeerLostError, StaleHandleError
             raise kind(f"{problem}: {(source and source.silence) or error}") from None
         if failure:
             return Failure(*failure)

@@ -122,4 +122,5 @@ PyObject *unpack_arrays(PyObject *module, PyObject *args);
 int pool_init(void);
 PyObject *new_result(PyArray_Descr *dtype, int ndim, const npy_intp *shape);
 PyObject *pool_empty(PyObject *module, PyObject *args);
+PyObject *pool_adopt(PyObject *module, PyObject *unused);
 PyObject *pool_release(PyObject *module, PyObject *unused);

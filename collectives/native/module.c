@@ -25,6 +25,7 @@ static PyMethodDef functions[] = {
     {"pack", pack_arrays, METH_VARARGS},
     {"unpack", unpack_arrays, METH_VARARGS},
     {"empty", pool_empty, METH_VARARGS},
+    {"adopt_pool", pool_adopt, METH_NOARGS},
     {"release_pool", pool_release, METH_NOARGS},
     {NULL},
 };

@@ -33,7 +33,7 @@ static void drop_oldest(void)
 
 static void *allocate(void *context, size_t size)
 {
-    keeping = true;
+    keeping |= size >= SMALLEST_KEPT;
     for (size_t position = kept_count; position--;)
         if (kept[position].size == size)
             return take(position).start;
@@ -99,6 +99,14 @@ PyObject *pool_empty(PyObject *module, PyObject *args)
         array = new_result(dtype, shape.len, shape.ptr);
     PyDimMem_FREE(shape.ptr);
     return array;
+}
+
+/* From now on, every array that this thread makes draws on the pool. */
+PyObject *pool_adopt(PyObject *module, PyObject *unused)
+{
+    PyObject *previous = PyDataMem_SetHandler(handler);
+    Py_XDECREF(previous);
+    return previous ? Py_NewRef(Py_None) : NULL;
 }
 
 PyObject *pool_release(PyObject *module, PyObject *unused)
