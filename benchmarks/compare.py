@@ -15,7 +15,6 @@ from benchmarks.parts import PARTS, Part
 from benchmarks.peers import PEERS
 from benchmarks.timing import SIZES
 
-RANKS = (2, 4)
 _WATCH_SECS = 0.3
 
 
@@ -43,7 +42,7 @@ def warn_if_busy() -> None:
 
 
 def measure(part: Part, sizes: dict[str, int]) -> dict[str, Any]:
-    runs = [part.measure(part.peers, ranks, sizes) for ranks in RANKS]
+    runs = [part.measure(part.peers, ranks, sizes) for ranks in part.ranks]
     return {
         "machine": machine(),
         "versions": [f"numpy {importlib.metadata.version('numpy')}", *(PEERS[peer].version() for peer in part.peers)],
@@ -65,7 +64,7 @@ def publish(docs: Path, name: str, result: dict[str, Any]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all if none is given")
-    parser.add_argument("--quick", action="store_true", help="stop at 1 MiB, print the tables and write nothing")
+    parser.add_argument("--quick", action="store_true", help="measure less, print the tables and write nothing")
     args = parser.parse_args()
     if unknown := [name for name in args.parts if name not in PARTS]:
         parser.error(f"there is no part {unknown[0]!r}; use any of {', '.join(PARTS)}")

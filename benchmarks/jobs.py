@@ -6,6 +6,7 @@ import dataclasses
 import fcntl
 import json
 import os
+import re
 import select
 import socket
 import struct
@@ -31,6 +32,7 @@ _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "TP_SOCKET_IFNAME": "lo",
     "TF_CPP_MIN_LOG_LEVEL": "3",
 }
 _CLONE_NEWNET, _SIOCSIFFLAGS, _IFF_UP = 0x40000000, 0x8914, 1
@@ -65,6 +67,14 @@ def measure(
             command = [python, "-m", "benchmarks.lone_rank", job]
             output_of([(command, env) for env in _rank_environments(library, ranks, tcp)])
         return json.load(answer)
+
+
+def figures_of(library: str, module: str, *arguments: object) -> dict[str, Any]:
+    """Runs a module that starts its own workers, and prints one line of figures."""
+    print(f"  {library}", flush=True)
+    python = PEERS[library].python if library in PEERS else sys.executable
+    [line] = re.findall(r"^figures: (.+)", output_of([([python, "-m", module, *arguments], {})]), re.MULTILINE)
+    return json.loads(line)
 
 
 def output_of(job: list[Process]) -> str:
@@ -117,11 +127,11 @@ def _mpiexec(library: str, ranks: int, job: str, tcp: bool, refuse_reads: bool) 
 
 def _rank_environments(library: str, ranks: int, tcp: bool) -> list[dict[str, str]]:
     if library == "tensorflow":
-        cluster = {"worker": [f"127.0.0.1:{port}" for port in _free_ports(ranks)]}
+        cluster = {"worker": [f"127.0.0.1:{port}" for port in free_ports(ranks)]}
         tasks = [{"type": "worker", "index": rank} for rank in range(ranks)]
         return [{"TF_CONFIG": json.dumps({"cluster": cluster, "task": task})} for task in tasks]
     if library == "gloo":
-        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(*_free_ports(1)), "WORLD_SIZE": str(ranks)}
+        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(*free_ports(1)), "WORLD_SIZE": str(ranks)}
         return [env | {"RANK": str(rank)} for rank in range(ranks)]
     env = _eagermesh_environment(ranks, tcp)
     return [env | {"EAGERMESH_RANK": str(rank)} for rank in range(ranks)]
@@ -131,11 +141,11 @@ def _eagermesh_environment(ranks: int, tcp: bool) -> dict[str, str]:
     """Naming the transport turns a fallback, which would spoil the figures, into an error."""
     return {
         "EAGERMESH_SIZE": str(ranks),
-        "EAGERMESH_RENDEZVOUS": f"127.0.0.1:{_free_ports(1)[0]}",
+        "EAGERMESH_RENDEZVOUS": f"127.0.0.1:{free_ports(1)[0]}",
         "EAGERMESH_TRANSPORT": "tcp" if tcp else "shm",
     }
 
 
-def _free_ports(count: int) -> list[int]:
+def free_ports(count: int) -> list[int]:
     with contextlib.ExitStack() as held:
         return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]

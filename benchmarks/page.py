@@ -19,6 +19,7 @@ _TITLES = {
     "tensorflow": "all-reduce over TCP",
     "fused": "fused all-reduce",
     "ping_pong": "send and recv",
+    "remote_ops": "remote ops",
 }
 
 
@@ -39,6 +40,10 @@ def filled(page: str, results: Results) -> str:
 
 
 def render(name: str, rows: list[Row]) -> str:
+    if name == "remote_ops":
+        return _remote_ops(rows)
+    if name == "workers":
+        return _markdown(["Measure", "Result"], [[row["measure"], row["value"]] for row in rows], text_columns=1)
     by_ranks = defaultdict(list)
     for row in rows:
         by_ranks[row["ranks"]].append(row)
@@ -57,6 +62,16 @@ def _comparison(by_ranks: dict[int, list[Row]]) -> str:
         ] + [["", "", f"**{_ratio(statistics.geometric_mean(ratios))}**"]] * (len(rows) > 1)
     sizes = [row["size"] for row in next(iter(by_ranks.values()))]
     return _side_by_side("Size", [*sizes, "geometric mean"], ["eagermesh", peer, "ratio"], columns)
+
+
+def _remote_ops(rows: list[Row]) -> str:
+    lines: dict[str, list[str]] = {}
+    for row in rows:
+        line = lines.setdefault(row["size"], [row["size"], _time(row["ours"])])
+        line += [_time(row["theirs"]), _ratio(row["ratio"])]
+    peers = dict.fromkeys(row["peer"] for row in rows)
+    header = ["Measure", "eagermesh", *(heading for peer in peers for heading in (peer, "ratio"))]
+    return _markdown(header, lines.values(), text_columns=1)
 
 
 def _fresh(by_ranks: dict[int, list[Row]]) -> str:
@@ -91,7 +106,7 @@ def _losses(tables: dict[str, list[Row]]) -> str:
         [_TITLES.get(name, f"`{name}`"), row["peer"], str(row["ranks"]), row["size"], _ratio(row["ratio"])]
         for name, rows in tables.items()
         for row in rows
-        if name not in ("fresh", "footprint") and row["ratio"] < 1
+        if name not in ("fresh", "footprint", "workers") and row["ratio"] < 1
     ]
     header = ["Call", "Against", "Ranks", "Size", "Ratio"]
     return _markdown(header, lines, text_columns=2) if lines else "No measured ratio is below 1."

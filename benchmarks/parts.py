@@ -23,6 +23,7 @@ class Part:
     peers: tuple[str, ...]
     # Takes the peers, the number of ranks and the sizes.
     measure: Callable[[tuple[str, ...], int, dict[str, int]], Tables]
+    ranks: tuple[int, ...] = (2, 4)
 
 
 def against_mpi(
@@ -69,6 +70,24 @@ def footprint(_: tuple[str, ...], ranks: int, __: dict[str, int]) -> Tables:
     return {"footprint": [{"ranks": ranks, "measure": label, "value": value} for label, value in lines]}
 
 
+def remote_ops(peers: tuple[str, ...], ranks: int, _: dict[str, int]) -> Tables:
+    def times(library: str) -> dict[str, float]:
+        return jobs.figures_of(library, "benchmarks.remote_ops", library, *jobs.free_ports(1))
+
+    ours = times("eagermesh")
+    rows = [
+        {"ranks": ranks, "size": label, "peer": PEERS[peer].title, "ours": ours[label], "theirs": theirs}
+        for peer in peers
+        for label, theirs in times(peer).items()
+    ]
+    return {"remote_ops": [row | {"ratio": row["theirs"] / row["ours"]} for row in rows]}
+
+
+def workers(_: tuple[str, ...], ranks: int, sizes: dict[str, int]) -> Tables:
+    figures = jobs.figures_of("eagermesh", "benchmarks.workers", *([] if sizes == SIZES else ["--quick"]))
+    return {"workers": [{"ranks": ranks, "measure": label, "value": value} for label, value in figures.items()]}
+
+
 PARTS = {
     "all-reduce": Part(MPIS, partial(against_mpi, {"ordinary": "all_reduce", "shared": "shared_all_reduce"})),
     "refused": Part(MPIS, partial(against_mpi, {"refused": "all_reduce"}, refuse_reads=True)),
@@ -79,4 +98,6 @@ PARTS = {
     "frameworks": Part(("gloo", "tensorflow"), against_frameworks),
     "fresh": Part((), without_out),
     "footprint": Part((), footprint),
+    "remote-ops": Part(("tensorflow", "torch-rpc"), remote_ops, ranks=(1,)),
+    "workers": Part((), workers, ranks=(1,)),
 }

@@ -39,5 +39,6 @@ PEERS = {
     "openmpi": Peer("Open MPI", "openmpi", ("openmpi", "mpi4py")),
     "mpich": Peer("MPICH", "mpich", ("mpich", "mpi4py")),
     "gloo": Peer("Gloo", "torch", ("torch==2.13.0",)),
+    "torch-rpc": Peer("PyTorch RPC", "torch", ("torch==2.13.0",)),
     "tensorflow": Peer("TensorFlow", "tensorflow", ("tensorflow-cpu",)),
 }

@@ -55,6 +55,23 @@ def test_a_part_changes_only_its_own_tables_and_every_loss_is_listed(docs):
     assert MARKED.sub(r"\1\n\4", (docs / "performance.md").read_text()) == prose
 
 
+def test_remote_ops_show_each_peer_beside_one_time_of_ours(docs):
+    rows = [
+        {"ranks": 1, "size": "a fetch", "peer": peer, "ours": 100, "theirs": theirs, "ratio": theirs / 100}
+        for peer, theirs in [("TensorFlow", 1500), ("PyTorch RPC", 80)]
+    ]
+    workers = [{"ranks": 1, "measure": "memory", "value": "7 MB"}]
+    for part, tables in [("remote-ops", {"remote_ops": rows}), ("workers", {"workers": workers})]:
+        compare.publish(docs, part, {"machine": "an abacus", "versions": [], "tables": tables})
+    shown = blocks(docs)
+    assert shown["remote_ops"].splitlines()[::2] == [
+        "| Measure | eagermesh | TensorFlow | ratio | PyTorch RPC | ratio |",
+        "| a fetch | 100 µs | 1.50 ms | 15.00 | 80.0 µs | 0.80 |",
+    ]
+    assert shown["workers"].endswith("| memory | 7 MB |")
+    assert shown["losses"].splitlines()[2:] == ["| remote ops | PyTorch RPC | 1 | a fetch | 0.80 |"]
+
+
 def test_the_chart_has_a_point_for_each_ratio_on_a_logarithmic_scale(docs):
     compare.publish(docs, "tcp", result("tcp", [(0.25, 1), (4, 16)]))
     heights = [float(point.get("cy")) for point in ElementTree.parse(docs / "performance.svg").findall("{*}circle")]
