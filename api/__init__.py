@@ -10,15 +10,19 @@ _HOMES = {
     ),
     "client.connecting": "connect init",
     "client.context": "Context",
+    "client.custom_device": "CustomDevice",
     "client.dtype_names": (
         "bfloat16 bool complex64 complex128 float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64"
     ),
     "client.executors": "Executor",
     "client.placement": "placement_policy",
+    "client.fifo_queue": "FIFOQueue",
+    "client.messages": "recv send",
     "client.named_ops": "ops",
     "client.parallel_device": "ParallelDevice",
     "client.scopes": "device",
     "client.tensor": "Tensor",
+    "client.variable": "Variable",
     "collectives.group": "Group",
     "core.cluster": "ClusterSpec ServerDef",
     "core.config": "Config",
@@ -26,6 +30,7 @@ _HOMES = {
         "AbortedError AuthError ConfigError DeadlineError Error InvalidArgumentError "
         "MismatchError PeerLostError ResourceExhaustedError StaleHandleError"
     ),
+    "core.ops_user": "register_op",
     "deploy.local_cluster": "LocalCluster",
     "server.server": "Server",
 }

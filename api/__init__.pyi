@@ -34,6 +34,7 @@ from eagermesh.client.array_functions import where as where
 from eagermesh.client.connecting import connect as connect
 from eagermesh.client.connecting import init as init
 from eagermesh.client.context import Context as Context
+from eagermesh.client.custom_device import CustomDevice as CustomDevice
 from eagermesh.client.dtype_names import bfloat16 as bfloat16
 from eagermesh.client.dtype_names import bool as bool
 from eagermesh.client.dtype_names import complex64 as complex64
@@ -50,11 +51,15 @@ from eagermesh.client.dtype_names import uint16 as uint16
 from eagermesh.client.dtype_names import uint32 as uint32
 from eagermesh.client.dtype_names import uint64 as uint64
 from eagermesh.client.executors import Executor as Executor
+from eagermesh.client.fifo_queue import FIFOQueue as FIFOQueue
+from eagermesh.client.messages import recv as recv
+from eagermesh.client.messages import send as send
 from eagermesh.client.named_ops import ops as ops
 from eagermesh.client.parallel_device import ParallelDevice as ParallelDevice
 from eagermesh.client.placement import placement_policy as placement_policy
 from eagermesh.client.scopes import device as device
 from eagermesh.client.tensor import Tensor as Tensor
+from eagermesh.client.variable import Variable as Variable
 from eagermesh.collectives.group import Group as Group
 from eagermesh.core.cluster import ClusterSpec as ClusterSpec
 from eagermesh.core.cluster import ServerDef as ServerDef
@@ -69,5 +74,6 @@ from eagermesh.core.errors import MismatchError as MismatchError
 from eagermesh.core.errors import PeerLostError as PeerLostError
 from eagermesh.core.errors import ResourceExhaustedError as ResourceExhaustedError
 from eagermesh.core.errors import StaleHandleError as StaleHandleError
+from eagermesh.core.ops_user import register_op as register_op
 from eagermesh.deploy.local_cluster import LocalCluster as LocalCluster
 from eagermesh.server.server import Server as Server

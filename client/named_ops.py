@@ -1,27 +1,55 @@
-"""`eagermesh.ops`: every op in the table, by name."""
+"""`eagermesh.ops`: by name, the ops in this process's table and those that the workers have loaded."""
 
 from collections.abc import Callable
 from typing import Any
 
-from eagermesh.client.tensor import apply_op
+from eagermesh.client import scopes
+from eagermesh.client.dispatch import dispatch
+from eagermesh.client.effects import operand, out_of_turn, survey
+from eagermesh.client.tensor import Tensor
+from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.core.ops import Op
+from eagermesh.core.ops_attrs import encode_attrs
 from eagermesh.core.ops_table import OPS
+from eagermesh.core.ops_user import stand_in
+
+
+class _NoSuchOpError(InvalidArgumentError, AttributeError):
+    pass
 
 
 class _Ops:
     """`ops.<name>(*tensors, **attrs)` gives a tensor, or a tuple of them if the op has several outputs."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name not in OPS:
-            raise AttributeError(f"there is no op named {name!r}; dir(eagermesh.ops) lists them")
+        op = None if name.startswith("_") else OPS.get(name) or _known().get(name) or _ask_workers().get(name)
+        if op is None or op.has_effects:
+            raise _NoSuchOpError(
+                f"there is no op named {name!r}; dir(eagermesh.ops) lists them. To add one, start the workers with "
+                "--load MODULE, or LocalCluster(n, load=[MODULE])"
+            )
 
         def call(*values: Any, **attrs: Any) -> Any:
-            outputs = apply_op(name, *values, **attrs)
-            return outputs[0] if len(outputs) == 1 else tuple(outputs)
+            outputs = dispatch(op, list(map(operand, values)), encode_attrs(attrs))
+            return Tensor(outputs[0]) if len(outputs) == 1 else tuple(map(Tensor, outputs))
 
         return call
 
     def __dir__(self) -> list[str]:
-        return list(OPS)
+        return [name for name, op in {**_ask_workers(), **OPS}.items() if not op.has_effects]
+
+
+def _known() -> dict[str, Op]:
+    known: dict[str, Op] = scopes.default_devices().extras.get("loaded ops", {})
+    return known
+
+
+def _ask_workers() -> dict[str, Op]:
+    devices = scopes.default_devices()
+    with out_of_turn():
+        answers = survey("loaded_ops", list(devices.workers.values()))
+    devices.extras["loaded ops"] = {name: stand_in(name, n) for _, loaded in answers for name, n in loaded.items()}
+    return _known()
 
 
 ops = _Ops()

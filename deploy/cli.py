@@ -18,6 +18,10 @@ _app = typer.Typer(
     rich_markup_mode=None,
 )
 _Size = Annotated[int, typer.Option("-n", metavar="N", min=1, max=MAX_PROCESSES, help="How many processes to start.")]
+_Load = Annotated[
+    list[str] | None,
+    typer.Option(metavar="MODULE", help="A module that registers ops: a dotted name or a .py file. May be repeated."),
+]
 
 
 @_app.command(context_settings={"allow_interspersed_args": False})
@@ -36,11 +40,12 @@ def run(
 def up(
     size: _Size,
     cluster_file: Annotated[Path, typer.Option(metavar="FILE", help="Where to write the file for em.connect(FILE).")],
+    load: _Load = None,
 ) -> None:
     """Run N workers on this machine until stopped."""
     from eagermesh.deploy.serving import serve_local_cluster
 
-    raise typer.Exit(serve_local_cluster(size, cluster_file))
+    raise typer.Exit(serve_local_cluster(size, cluster_file, load or []))
 
 
 @_app.command()
@@ -49,11 +54,12 @@ def worker(
     job: Annotated[str, typer.Option(metavar="NAME", help="This worker's job.")],
     task: Annotated[int, typer.Option(metavar="N", help="This worker's index in the job.")],
     insecure: Annotated[bool, typer.Option("--insecure", help="Listen beyond loopback without a token.")] = False,
+    load: _Load = None,
 ) -> None:
     """Run one worker of a cluster until stopped."""
     from eagermesh.deploy.serving import serve_worker
 
-    raise typer.Exit(serve_worker(cluster, job, task, insecure))
+    raise typer.Exit(serve_worker(cluster, job, task, insecure, load or []))
 
 
 @_app.command()

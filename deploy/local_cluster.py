@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import json
 import logging
+import os
 import secrets
 import socket
 import sys
@@ -16,6 +17,7 @@ from eagermesh.core.cluster import ClusterSpec
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.errors import AbortedError, DeadlineError, PeerLostError, error_from_name
 from eagermesh.core.forking import close_in_child, disable_in_child, inherited_error
+from eagermesh.deploy.loading import checked_modules
 from eagermesh.deploy.local_worker import JOB
 from eagermesh.deploy.processes import MAX_PROCESSES, KeptProcess, close_all, describe_exit, shared_environment
 
@@ -26,10 +28,13 @@ class LocalCluster:
     """`n` workers on loopback, one process each, in the job "worker".
 
     They run until `close()`, or until this process ends in any way. Pass the cluster to `connect`.
+    Each imports the modules in `load`, dotted names or .py files, for the ops that they register.
     """
 
-    def __init__(self, n: int) -> None:
+    def __init__(self, n: int, *, load: Iterable[str | os.PathLike[str]] = ()) -> None:
         size = settings.whole_number(n, "the number of workers", 1, MAX_PROCESSES)
+        modules = checked_modules(load)
+        self._load = json.dumps([modules, [os.path.abspath(folder) for folder in (*sys.path, ".") if modules]])
         self.token = secrets.token_urlsafe(32)
         self._env = {
             **shared_environment(size),
@@ -96,7 +101,7 @@ class LocalCluster:
                 # -P: a file in the working directory must not stand in for a module.
                 command = [sys.executable, "-P", "-m", "eagermesh.deploy.local_worker", str(theirs.fileno())]
                 self._workers[index] = KeptProcess(
-                    [*command, str(index), *self._addresses], self._env, pass_fds=[theirs.fileno()]
+                    [*command, str(index), self._load, *self._addresses], self._env, pass_fds=[theirs.fileno()]
                 )
                 started.append(self._workers[index])
                 theirs.close()

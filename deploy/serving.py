@@ -1,21 +1,24 @@
 """`eagermesh worker` and `eagermesh up`: workers in the foreground. Each function returns the exit status."""
 
 import contextlib
+import os
 import signal
 import sys
 from pathlib import Path
 
 from eagermesh.core.cluster import ServerDef, read_cluster_file, write_cluster_file
 from eagermesh.core.errors import ConfigError
+from eagermesh.deploy.loading import checked_modules, load_modules
 from eagermesh.deploy.local_cluster import LocalCluster
 from eagermesh.deploy.processes import describe_exit
 from eagermesh.deploy.signals import StopSignals
 from eagermesh.server.server import Server
 
 
-def serve_worker(cluster_file: Path, job: str, task: int, insecure: bool) -> int:
+def serve_worker(cluster_file: Path, job: str, task: int, insecure: bool, load: list[str]) -> int:
     spec, token = read_cluster_file(cluster_file)
     server_def = ServerDef(spec, job, task)
+    load_modules(checked_modules(load), [os.getcwd()])
     with StopSignals() as signals, Server(server_def, token=token, insecure=insecure) as server:
         print(f"{server_def.task} is listening on {server.address}", flush=True)
         while not signals.received:
@@ -23,8 +26,8 @@ def serve_worker(cluster_file: Path, job: str, task: int, insecure: bool) -> int
     return _status_after(signals)
 
 
-def serve_local_cluster(size: int, cluster_file: Path) -> int:
-    with LocalCluster(size) as cluster, StopSignals() as signals:
+def serve_local_cluster(size: int, cluster_file: Path, load: list[str]) -> int:
+    with LocalCluster(size, load=load) as cluster, StopSignals() as signals:
         write_cluster_file(cluster_file, cluster.spec, cluster.token)
         try:
             for (task, address), pid in zip(cluster.spec.tasks.items(), cluster.pids, strict=True):

@@ -1,0 +1,75 @@
+"""Issuing an op with effects, and choosing where state lives."""
+
+import json
+from typing import Any
+
+from eagermesh.client import scopes
+from eagermesh.client.device_set import DeviceSet
+from eagermesh.client.devices import Device, Handle
+from eagermesh.client.dispatch import dispatch
+from eagermesh.client.executors import Executor
+from eagermesh.client.local_device import LocalDevice
+from eagermesh.client.tensor import Tensor
+from eagermesh.core.errors import InvalidArgumentError, PeerLostError, StaleHandleError
+from eagermesh.core.ops_attrs import encode_attrs
+from eagermesh.core.ops_state import STATE_OPS
+from eagermesh.core.ops_table import OPS
+
+MAX_NAME_LENGTH = 1024
+
+_OPS = {op.name: op for op in STATE_OPS}
+
+
+def issue(op: str, device: Device, /, *operands: Any, **attrs: Any) -> Handle:
+    return dispatch(_OPS[op], operands, encode_attrs(attrs), device)[0]
+
+
+def operand(value: Any) -> Any:
+    return value._handle if isinstance(value, Tensor) else value
+
+
+def moved(value: Any, device: Device) -> Handle:
+    """A copy on a device, which leaves no mirror there when it is dropped."""
+    value = operand(value)
+    if isinstance(value, Handle) and value.device is not device and device not in value.mirrors:
+        (value,) = dispatch(OPS["identity"], [value], device=value.device)
+    return dispatch(OPS["identity"], [value], device=device)[0]
+
+
+def checked_name(name: object, what: str) -> str:
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH:
+        raise InvalidArgumentError(f"{what} must be text of 1 to {MAX_NAME_LENGTH} characters, not {name!r:.80}")
+    return name
+
+
+def home_for(
+    value: object, device: scopes.DeviceLike | None, *, shared: bool, owner: DeviceSet = scopes.NO_CONTEXT
+) -> Device:
+    """The named device, or the scope's, or the value's. What is shared goes to a worker rather than stay here."""
+    own = value.device if isinstance(value, Tensor) else None
+    owner = scopes.joint_owner(owner, own._owner) if own else owner
+    home = scopes.find_device(device, owner)
+    if device is None and scopes.scope.get() is None:
+        if own and own._owner is not scopes.NO_CONTEXT:
+            home = own
+        if shared and isinstance(home, LocalDevice):
+            home = next(iter(home._owner.workers.values()), home)
+    if shared and home._attracts_ops:
+        raise InvalidArgumentError(f"nothing can be shared by name on {home}; choose a worker's device")
+    return home
+
+
+def survey(op: str, devices: list[Device]) -> list[tuple[Device, Any]]:
+    """Each device's answer to an op that gives JSON. Lost workers are left out."""
+    answers = []
+    for device in devices:
+        try:
+            answers.append((device, json.loads(Tensor(issue(op, device)).numpy().tobytes())))
+        except (PeerLostError, StaleHandleError):
+            device._owner.check()
+    return answers
+
+
+def out_of_turn() -> Executor:
+    """Its ops neither wait behind the caller's blocked ones nor hold up the caller's later ones."""
+    return Executor()

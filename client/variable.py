@@ -1,0 +1,157 @@
+"""A value that changes in place, on one device."""
+
+from typing import Any, Self
+
+import numpy as np
+import numpy.typing as npt
+
+from eagermesh.client import scopes
+from eagermesh.client.devices import Device, Handle
+from eagermesh.client.dispatch import host_array
+from eagermesh.client.effects import checked_name, home_for, issue, moved
+from eagermesh.client.executors import wait_for
+from eagermesh.client.steps import Resource
+from eagermesh.client.tensor import Tensor, Value, apply_op
+from eagermesh.core.dtypes import Array, DType, as_dtype, packed
+from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.core.ops import SCALAR_TYPES, Shape, Spec
+
+# A value may go into a variable of its own kind or a later one. bfloat16's kind is V.
+_RANK_OF_KIND = {"b": 0, "i": 1, "u": 1, "f": 2, "V": 2, "c": 3}
+
+
+class Variable(Tensor):
+    """Each use as a tensor reads it afresh, and each update is atomic.
+
+    With `shared_name`, this attaches to the worker's variable of that name, or else creates it, and never resets it.
+    """
+
+    __slots__ = ("_resource", "_spec")
+
+    def __init__(
+        self,
+        initial_value: Value,
+        *,
+        dtype: npt.DTypeLike | None = None,
+        device: scopes.DeviceLike | None = None,
+        shared_name: str | None = None,
+    ) -> None:
+        shared = shared_name is not None
+        name = checked_name(shared_name, "shared_name") if shared else None
+        home = home_for(initial_value, device, shared=shared)
+        if not isinstance(initial_value, Tensor):
+            initial = moved(host_array(initial_value, dtype), home)
+        elif dtype is None or as_dtype(dtype) == initial_value.dtype:
+            initial = moved(initial_value, home)
+        else:
+            with scopes.device(initial_value.device):
+                initial = moved(apply_op("astype", initial_value, dtype=as_dtype(dtype))[0], home)
+        cell = issue("variable", home, initial, name=name)
+        if shared:
+            wait_for(cell)
+        self._resource, self._spec = Resource("variable", cell, shared=shared), initial.settled()
+
+    @classmethod
+    def _attached(cls, cell: Handle, spec: Spec) -> Self:
+        variable = cls.__new__(cls)
+        variable._resource, variable._spec = Resource("variable", cell, shared=True), spec
+        return variable
+
+    @property
+    def _handle(self) -> Handle:
+        return self._issue("variable_read")
+
+    @_handle.setter
+    def _handle(self, handle: Handle) -> None:
+        raise InvalidArgumentError(
+            "a variable changes only by assign(), assign_add() or +=, and assign_sub() or -=, which are atomic"
+        )
+
+    @property
+    def shape(self) -> Shape:
+        return self._spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._spec.dtype
+
+    @property
+    def device(self) -> Device:
+        return self._resource.device
+
+    @property
+    def backing_device(self) -> Device:
+        return self._resource.device
+
+    @property
+    def mirrors(self) -> tuple[Device, ...]:
+        """None: only its reads are mirrored."""
+        return ()
+
+    def read_value(self) -> Tensor:
+        """Its value now, which later updates do not change."""
+        return Tensor(self._handle)
+
+    def assign(self, value: Value) -> Tensor:
+        """Each update gives the value that it left."""
+        return self._update("assign", value)
+
+    def assign_add(self, delta: Value) -> Tensor:
+        return self._update("assign_add", delta)
+
+    def assign_sub(self, delta: Value) -> Tensor:
+        return self._update("assign_sub", delta)
+
+    def to_device(self, device: scopes.DeviceLike, /, *, stream: None = None) -> Tensor:  # type: ignore[override]
+        return self.read_value().to_device(device, stream=stream)
+
+    def __iadd__(self, delta: Value) -> Self:
+        self.assign_add(delta)
+        return self
+
+    def __isub__(self, delta: Value) -> Self:
+        self.assign_sub(delta)
+        return self
+
+    def __iter__(self) -> Any:
+        return iter(self.read_value())
+
+    def __copy__(self) -> "Variable":
+        return Variable(self, device=self.device)
+
+    def __deepcopy__(self, memo: object) -> "Variable":
+        return self.__copy__()
+
+    def __repr__(self) -> str:
+        return f"Variable(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"
+
+    def _beside(self, array: Array) -> Tensor:  # type: ignore[override]
+        self.device._owner.check()
+        return Tensor(self.device._put(packed(array), borrowed=False))
+
+    def _rebind(self, array: Array) -> None:
+        self.assign(self._beside(array))
+
+    def _issue(self, op: str, *operands: Any, **attrs: Any) -> Handle:
+        return issue(op, self.device, self._resource.handle, *operands, shape=self.shape, dtype=self.dtype, **attrs)
+
+    def _update(self, how: str, value: Value) -> Tensor:
+        updated = self._issue("variable_update", self._fitted(how, value), how=how)
+        if self._resource.is_shared:  # so that other clients see it from now on, even if this one ends at once
+            wait_for(updated)
+        return Tensor(updated)
+
+    def _fitted(self, how: str, value: Value) -> Handle | Array:
+        given = value._handle if isinstance(value, Tensor) else host_array(value)
+        spec = given.settled() if isinstance(given, Handle) else Spec(given.shape, given.dtype)
+        problem = None
+        if spec.shape not in ((), self.shape):
+            problem = "give a value of the variable's shape, or a scalar"
+        elif _RANK_OF_KIND[spec.dtype.kind] > _RANK_OF_KIND[self.dtype.kind]:
+            problem = "convert it with astype(), or make the variable with another dtype"
+        elif how != "assign" and self.dtype == np.bool_:
+            problem = "booleans have no arithmetic"
+        if problem:
+            raise InvalidArgumentError(f"{how} cannot put {spec} in a variable of {self._spec}; {problem}")
+        # NumPy refuses a Python integer that the dtype cannot hold.
+        return host_array(value, self.dtype) if type(value) in (*SCALAR_TYPES, list, tuple) else given
