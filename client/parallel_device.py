@@ -1,141 +1,188 @@
 """Several devices as one: a tensor on it has a value on each."""
 
-import json
-import secrets
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import reduce
-from queue import SimpleQueue
+from functools import cached_property, reduce
 from typing import Any
 
-import numpy as np
+import numpy.typing as npt
 
-from eagermesh.client import scopes
-from eagermesh.client.array_functions import asarray
-from eagermesh.client.devices import Device, Handle, Operand, cannot_leave, next_id
-from eagermesh.client.local_device import LocalDevice
+from eagermesh.client import executors, parallel_calls, scopes
+from eagermesh.client.custom_device import CustomDevice
+from eagermesh.client.devices import Device, Handle, next_id
+from eagermesh.client.dispatch import host_array
 from eagermesh.client.remote_device import RemoteDevice
-from eagermesh.client.tensor import Tensor, Value
-from eagermesh.collectives import arithmetic
-from eagermesh.collectives.teams import leaf_depths
-from eagermesh.core.dtypes import Array, packed
+from eagermesh.client.tensor import Tensor
+from eagermesh.client.worker_group import WorkerGroup
+from eagermesh.collectives.values import checked_rank
+from eagermesh.core.dtypes import DType, packed
 from eagermesh.core.errors import InvalidArgumentError
-from eagermesh.core.ops import Op, Spec
-from eagermesh.server.eager_protocol import encode_member
+from eagermesh.core.ops import SCALAR_TYPES, Scalar
+from eagermesh.core.ops_attrs import encode_attrs
 
 
-class ParallelDevice(Device):
-    """Its components are all workers or all this process, and may repeat. An op on it runs on each."""
+class ParallelDevice(CustomDevice):
+    """An op on it runs on each component. Its collectives are `Group`'s, with the components as ranks."""
 
-    _attracts_ops = True
+    _has_dtype_of_parts = True
 
     def __init__(self, components: Iterable[scopes.DeviceLike]) -> None:
         listed = isinstance(components, Iterable) and not isinstance(components, str)
         if not listed or not (devices := tuple(map(scopes.find_device, components))):
             raise InvalidArgumentError(f"a parallel device needs a list of one or more devices, not {components!r}")
-        if {type(device) for device in devices} not in ({RemoteDevice}, {LocalDevice}):
-            raise InvalidArgumentError(
-                f"a parallel device's components must all be workers, or all this process; got {list(devices)}"
-            )
         owner = reduce(scopes.joint_owner, (device._owner for device in devices))
-        self._id = next_id()
-        super().__init__(owner, owner.local._name._replace(kind="PARALLEL", number=self._id))
+        # Registering it would keep it, and its group, until the context closed.
+        self._attach(owner, owner.local._name._replace(kind="PARALLEL", number=next_id()))
         self._components = devices
-        self._ranks: dict[RemoteDevice, list[int]] = defaultdict(list)
-        for rank, device in enumerate(devices):
-            if isinstance(device, RemoteDevice):
-                self._ranks[device].append(rank)
-        self._formed = False
+        self._group: WorkerGroup | None = None
 
     @property
     def components(self) -> tuple[Device, ...]:
+        """A worker that the context has replaced gives way to its successor."""
+        if not all(device._usable for device in self._components):
+            named = {device._name: device for device in self._owner.all()}
+            self._components = tuple(named.get(device._name, device) for device in self._components)
         return self._components
 
-    def pack(self, values: Iterable[Value]) -> Tensor:
-        """One tensor from a value for each component, all of one shape and dtype. Each moves there if it must."""
-        values = list(values)
-        if len(values) != len(self._components):
-            raise InvalidArgumentError(f"pack needs {len(self._components)} values, one a component; got {len(values)}")
-        parts = [asarray(value, device=device)._handle for value, device in zip(values, self._components, strict=True)]
-        if len({part.spec for part in parts}) > 1:
-            shown = ", ".join(str(part.spec) for part in parts)
-            raise InvalidArgumentError(f"pack needs values of one shape and dtype; got {shown}")
-        return Tensor(self._join(parts))
+    def pack(self, values: Iterable[Tensor | npt.ArrayLike]) -> Tensor:
+        """One tensor from a value for each component. Each moves there if it must. Their shapes may differ."""
+        listed, components = list(values) if isinstance(values, Iterable) else [values], self.components
+        if len(listed) != len(components):
+            raise InvalidArgumentError(f"pack needs {len(components)} values, one a component; got {len(listed)}")
+        self._owner.check()
+        if all(type(value) in SCALAR_TYPES for value in listed):
+            listed = list(host_array(listed))  # gives them one dtype
+        parts = [
+            x.to_device(device) if isinstance(x, Tensor) else Tensor(device._put(host_array(x), borrowed=True))
+            for x, device in zip(listed, components, strict=True)
+        ]
+        if len({(part.dtype, len(part._handle.spec.shape)) for part in parts}) > 1:
+            shown = ", ".join(str(part._handle.spec) for part in parts)
+            raise InvalidArgumentError(f"pack needs values of one dtype and number of axes; got {shown}")
+        return self.wrap(parts)
 
     def unpack(self, x: Tensor) -> list[Tensor]:
         """Its value on each component."""
-        return list(map(Tensor, self._parts(x, "unpack")))
+        return list(map(Tensor, self._own(x, "unpack needs a tensor", "pack").components))
 
     def all_reduce(self, x: Tensor, op: str = "sum") -> Tensor:
-        """Gives every component the reduction of all, as `Group.all_reduce` does. Values go from worker to worker."""
-        parts = self._parts(x, "all_reduce")
-        spec = Spec(x.shape, arithmetic.operand_for(np.empty(0, x.dtype), op)[0].dtype)
-        if self._ranks:
-            return Tensor(self._join(self._queue_all_reduce(parts, op, spec)))
-        result = _reduce_here([Tensor(part)._borrow() for part in parts], op)
-        return Tensor(self._put(result, borrowed=False))
+        return self._on_all("all_reduce", [x], op=op)[0]
+
+    def reduce(self, x: Tensor, op: str = "sum", *, root: int = 0) -> Tensor:
+        """An ordinary tensor, on the root component."""
+        return self._on_root("reduce", x, op=op, root=root)
+
+    def reduce_scatter(self, x: Tensor, op: str = "sum") -> Tensor:
+        return self._on_all("reduce_scatter", [x], op=op)[0]
+
+    def broadcast(self, x: Tensor, root: int = 0) -> Tensor:
+        return self._on_all("broadcast", [x], root=root)[0]
+
+    def all_gather(self, x: Tensor, *, stack: bool = False) -> Tensor:
+        return self._on_all("all_gather", [x], stack=bool(stack))[0]
+
+    def gather(self, x: Tensor, *, root: int = 0, stack: bool = False) -> Tensor:
+        """An ordinary tensor, on the root component."""
+        return self._on_root("gather", x, root=root, stack=bool(stack))
+
+    def scatter(self, xs: Sequence[Tensor], *, root: int = 0) -> Tensor:
+        """Component i gets the root's value of `xs[i]`."""
+        return self._on_all("scatter", self._one_for_each("scatter", xs), root=root)[0]
+
+    def all_to_all(self, xs: Sequence[Tensor]) -> list[Tensor]:
+        """On component i, result j is component j's value of `xs[i]`."""
+        return self._on_all("all_to_all", self._one_for_each("all_to_all", xs))
+
+    def barrier(self) -> None:
+        """Returns once every component has reached it."""
+        executors.wait_for(self._on_all("barrier", [])[0]._handle)
+
+    def copy_in(self, x: Tensor) -> Tensor:
+        return self.wrap(x.to_device(device) for device in self.components)
+
+    def copy_out(self, x: Tensor) -> Tensor:
+        raise InvalidArgumentError(
+            f"a tensor on {self} has a value on each component, so it cannot go elsewhere; unpack() it first"
+        )
+
+    def execute(self, op: str, inputs: list[Tensor | Scalar], attrs: dict[str, Any]) -> list[Tensor]:
+        components = self.components
+        values: list[Sequence[Tensor | Scalar]] = [
+            self.unwrap(x) if isinstance(x, Tensor) else [x] * len(components) for x in inputs
+        ]
+        outputs = [self.run_on(device, op, [x[rank] for x in values], attrs) for rank, device in enumerate(components)]
+        return [self.wrap(parts) for parts in zip(*outputs, strict=True)]
+
+    def describe(self, parts: list[Tensor]) -> tuple[tuple[int | None, ...], DType]:
+        shapes = {part.shape for part in parts}
+        if len({len(shape) for shape in shapes}) > 1 or len({part.dtype for part in parts}) > 1:
+            return (None,), parts[0].dtype
+        return tuple(axis[0] if len(set(axis)) == 1 else None for axis in zip(*shapes, strict=True)), parts[0].dtype
 
     def __repr__(self) -> str:
         return f"ParallelDevice({list(self._components)})"
 
-    def _queue_all_reduce(self, parts: Sequence[Handle], reduction: str, spec: Spec) -> list[Handle]:
-        leases = {worker: worker.open() for worker in self._ranks}
-        outputs: dict[int, Handle] = {}
-        outboxes: list[SimpleQueue[Any]] = []
-        instructions: list[tuple[Any, ...]] = []
-        with self._owner.lock:
-            if not self._formed:
-                member_of = {rank: leases[worker].member for worker, ranks in self._ranks.items() for rank in ranks}
-                key, members = secrets.token_hex(16), [encode_member(member_of[rank]) for rank in sorted(member_of)]
-                for worker, ranks in self._ranks.items():
-                    leases[worker].stream.drop_with(self, self._id)
-                    outboxes.append(leases[worker].stream.outbox)
-                    instructions.append(("form", self._id, key, members, ranks))
-            for worker, ranks in self._ranks.items():
-                stream = leases[worker].stream
-                outputs |= {rank: worker.new_handle(stream, spec) for rank in ranks}
-                ids = [parts[rank].id for rank in ranks], [outputs[rank].id for rank in ranks]
-                outboxes.append(stream.outbox)
-                instructions.append(("collective", self._id, "all_reduce", json.dumps({"op": reduction}), *ids))
-            self._formed = True
-            # One call into C, so that Ctrl-C cannot leave some workers waiting for the others.
-            list(map(SimpleQueue.put, outboxes, instructions))
-        return [outputs[rank] for rank in sorted(outputs)]
+    def _one_for_each(self, call: str, xs: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not isinstance(xs, list | tuple) or len(xs) != len(self._components):
+            raise InvalidArgumentError(f"{call} needs a list of {len(self._components)} tensors, one a component")
+        return xs
 
-    def _execute(self, op: Op, attrs: str, operands: Sequence[Operand], specs: Sequence[Spec]) -> list[Handle]:
-        outputs = [
-            device._execute(
-                op,
-                attrs,
-                [x.components[rank] if isinstance(x, Handle) and x.device is self else x for x in operands],
-                specs,
-            )
-            for rank, device in enumerate(self._components)
-        ]
-        return [self._join(parts) for parts in zip(*outputs, strict=True)]
+    def _on_all(self, call: str, xs: Sequence[Tensor], **options: Any) -> list[Tensor]:
+        return [self.wrap(map(Tensor, parts)) for parts in zip(*self._call(call, xs, options), strict=True)]
 
-    def _put(self, array: Array, *, borrowed: bool) -> Handle:
-        return self._join([device._put(array, borrowed=borrowed) for device in self._components])
+    def _on_root(self, call: str, x: Tensor, **options: Any) -> Tensor:
+        return Tensor(self._call(call, [x], options)[options["root"]][0])
 
-    def _read(self, handle: Handle) -> Array:
-        raise cannot_leave(handle)
-
-    def _join(self, parts: Sequence[Handle]) -> Handle:
-        handle = Handle(self, parts[0].spec)
-        handle.components = tuple(parts)
-        return handle
-
-    def _parts(self, x: Tensor, call: str) -> tuple[Handle, ...]:
+    def _call(self, call: str, xs: Sequence[Tensor], options: dict[str, Any]) -> list[list[Handle]]:
         self._owner.check()
-        if not isinstance(x, Tensor) or x.device is not self:
-            got = f"one on {x.device}" if isinstance(x, Tensor) else f"a value of type {type(x).__name__}"
-            raise InvalidArgumentError(f"{call} needs a tensor on this parallel device, not {got}; pack() makes one")
-        return x._handle.components
+        size = len(self._components)
+        if "root" in options:
+            options["root"] = checked_rank(options["root"], size, "root")
+        handles = [self._own(x, f"{call} needs a tensor", "pack") for x in xs]
+        outputs = self._run(call, [[x.components[rank] for x in handles] for rank in range(size)], options)
+        if (entered := executors.entered.get()) and not entered[-1]._asynchronous:
+            for row in outputs:
+                executors.wait_for(row[0])
+        return outputs
 
+    def _run(self, call: str, inputs: Sequence[Sequence[Handle]], options: dict[str, Any]) -> list[list[Handle]]:
+        """Inputs and outputs are as `parallel_calls` lists them."""
+        components = self.components
+        if any(isinstance(device, ParallelDevice) for device in components):
+            return self._run_nested(call, inputs, options)
+        for device, row in zip(components, inputs, strict=True):
+            for x in row:
+                if x.device is not device and isinstance(x.device, RemoteDevice):
+                    x.device.open()  # raises, and says what became of that worker
+        specs = parallel_calls.output_specs(call, [[x.settled() for x in row] for row in inputs], options)
+        workers = [device for device in components if isinstance(device, RemoteDevice)]
+        if len(workers) == len(components):
+            group = self._group
+            if group is None or group.has_ended:
+                group = self._group = WorkerGroup(workers)
+            return group.queue(call, encode_attrs(options), inputs, specs)
+        arrays = parallel_calls.compute(call, inputs, options, lambda x: Tensor(x)._borrow())
+        return [
+            [device._put(packed(array), borrowed=False) for array in row]
+            for device, row in zip(components, arrays, strict=True)
+        ]
 
-def _reduce_here(arrays: Sequence[Array], op: str) -> Array:
-    """The same tree that a group evaluates, and so the same bits."""
-    leaves, codes = zip(*(arithmetic.operand_for(packed(array).reshape(-1), op) for array in arrays), strict=True)
-    tree = list(zip(leaves, leaf_depths(len(leaves)), strict=True))
-    result = arithmetic.reduce(tree, arithmetic.REDUCTIONS[codes[0]], leaves[0].dtype, len(leaves), partial=False)
-    return result.reshape(arrays[0].shape)
+    def _run_nested(self, call: str, inputs: Sequence[Sequence[Handle]], options: dict[str, Any]) -> list[list[Handle]]:
+        inners = [device for device in self._components if isinstance(device, ParallelDevice)]
+        by_column = [
+            column._run(call, [[x.components[index] for x in row] for row in inputs], options)
+            for index, column in enumerate(self._columns)
+        ]
+        return [
+            [inner.wrap(map(Tensor, parts))._handle for parts in zip(*rows, strict=True)]
+            for inner, rows in zip(inners, zip(*by_column, strict=True), strict=True)
+        ]
+
+    @cached_property
+    def _columns(self) -> list["ParallelDevice"]:
+        """Among parallel devices, a collective joins the components that have the same position in each."""
+        rows = [device.components if isinstance(device, ParallelDevice) else () for device in self._components]
+        if len({len(row) for row in rows}) > 1:
+            raise InvalidArgumentError(
+                f"for a collective, if one component is a parallel device then all must be, of one size; got {self!r}"
+            )
+        return [ParallelDevice(column) for column in zip(*rows, strict=True)]

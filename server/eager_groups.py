@@ -11,15 +11,15 @@ from eagermesh.collectives.group import Group
 from eagermesh.collectives.mesh import Member, Mesh
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.dtypes import Array
-from eagermesh.core.errors import Error, InvalidArgumentError
+from eagermesh.core.errors import AbortedError, Error, InvalidArgumentError
 from eagermesh.core.ops import kernel_error
 from eagermesh.core.ops_attrs import decode_attrs
 from eagermesh.server.eager_protocol import Failure
 
 _T = TypeVar("_T")
 
-# Asked like a collective, but of this worker alone: one output, which is true if the group can take no more calls.
-HAS_ENDED = "has_ended"
+# Asked like a collective, but of this worker alone: its one output fails if the group can take no more calls.
+CHECK = "check"
 
 _TAKE_LISTS = ("scatter", "all_to_all")
 _CALLS = ("barrier", "all_reduce", "reduce", "reduce_scatter", "broadcast", "all_gather", "gather", *_TAKE_LISTS)
@@ -70,8 +70,9 @@ class Groups:
         """Both the values and the outputs are those of each rank here, one rank after another."""
         ranks, size = self._places[group_id]
         groups = self._groups[group_id]
-        if call == HAS_ENDED:
-            return [np.array(isinstance(groups, Failure) or any(map(_has_ended, groups)))]
+        if call == CHECK:
+            ended = isinstance(groups, Failure) or any(map(_has_ended, groups))
+            return [Failure.of(AbortedError("the group has ended")) if ended else np.empty(0)]
         if call not in _CALLS:
             raise InvalidArgumentError(f"there is no collective {call!r:.80}")
         taken = 0 if call == "barrier" else size if call in _TAKE_LISTS else 1

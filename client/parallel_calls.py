@@ -1,0 +1,89 @@
+"""What each collective of a parallel device gives: its specs, and its values when this process computes them.
+
+Inputs and outputs are listed by rank. A rank has one of each, with these exceptions: it has no input to a barrier,
+an input for every rank in a scatter or an all_to_all, and an output from every rank in an all_to_all. Where a call
+gives a rank nothing, its output is an empty array.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from eagermesh.collectives import arithmetic
+from eagermesh.collectives.teams import leaf_depths
+from eagermesh.core.dtypes import Array, packed
+from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.core.ops import Spec
+
+_T = TypeVar("_T")
+
+NOTHING = Spec((0,), np.dtype(np.float64))
+_REDUCING = ("all_reduce", "reduce", "reduce_scatter")
+_JOINING = ("all_gather", "gather")
+
+
+def output_specs(call: str, inputs: Sequence[Sequence[Spec]], options: dict[str, Any]) -> list[list[Spec]]:
+    """Refuses whatever a group would."""
+    if len(dtypes := {str(spec.dtype) for row in inputs for spec in row}) > 1:
+        raise InvalidArgumentError(f"{call} needs values of one dtype; got {' and '.join(sorted(dtypes))}")
+    if call not in _REDUCING + _JOINING:
+        return _moved(call, inputs, options, NOTHING)
+    specs = [spec for [spec] in inputs]
+    shape, dtype = specs[0]
+    concatenates = call in _JOINING and not options["stack"] and all(spec.shape for spec in specs)
+    if len({spec.shape[concatenates:] for spec in specs}) > 1:
+        raise InvalidArgumentError(
+            f"{call} needs one shape on every component{', apart from the first axis' * concatenates}; "
+            f"got {', '.join(map(str, specs))}"
+        )
+    if concatenates:
+        shape = (sum(spec.shape[0] for spec in specs), *shape[1:])
+    elif call in _JOINING:
+        shape = (len(specs), *shape)
+    else:
+        dtype = arithmetic.result_dtype(dtype, arithmetic.checked_op(options["op"]))
+    if call != "reduce_scatter":
+        return _delivered(Spec(shape, dtype), len(specs), options, NOTHING)
+    if not shape:
+        raise InvalidArgumentError("reduce_scatter splits along the first axis, and a scalar has none")
+    rows, extra = divmod(shape[0], len(specs))
+    return [[Spec((rows + (rank < extra), *shape[1:]), dtype)] for rank in range(len(specs))]
+
+
+def compute(
+    call: str, inputs: Sequence[Sequence[_T]], options: dict[str, Any], read: Callable[[_T], Array]
+) -> list[list[Array]]:
+    """Reads only the inputs that the call uses."""
+    nothing = np.empty(*NOTHING)
+    if call not in _REDUCING + _JOINING:
+        return [[nothing if x is None else read(x) for x in row] for row in _moved(call, inputs, options, None)]
+    arrays = [read(x) for [x] in inputs]
+    if call in _JOINING:
+        whole = np.stack(arrays) if options["stack"] or not arrays[0].ndim else np.concatenate(arrays)
+    else:
+        whole = _reduced(arrays, options["op"])
+    if call == "reduce_scatter":
+        return [[piece] for piece in np.array_split(whole, len(arrays))]
+    return _delivered(whole, len(arrays), options, nothing)
+
+
+def _moved(call: str, inputs: Sequence[Sequence[_T]], options: dict[str, Any], nothing: _T) -> list[list[_T]]:
+    if call == "all_to_all":
+        return [list(column) for column in zip(*inputs, strict=True)]
+    if call == "barrier":
+        return [[nothing] for _ in inputs]
+    offered = inputs[options["root"]]
+    return [[offered[rank if call == "scatter" else 0]] for rank in range(len(inputs))]
+
+
+def _delivered(whole: _T, size: int, options: dict[str, Any], nothing: _T) -> list[list[_T]]:
+    return [[whole if options.get("root", rank) == rank else nothing] for rank in range(size)]
+
+
+def _reduced(arrays: Sequence[Array], op: str) -> Array:
+    """The same tree that a group evaluates, and so the same bits."""
+    leaves, codes = zip(*(arithmetic.operand_for(packed(array).reshape(-1), op) for array in arrays), strict=True)
+    tree = list(zip(leaves, leaf_depths(len(leaves)), strict=True))
+    result = arithmetic.reduce(tree, arithmetic.REDUCTIONS[codes[0]], leaves[0].dtype, len(leaves), partial=False)
+    return result.reshape(arrays[0].shape)
