@@ -1,27 +1,34 @@
 """The array that users hold: a rebindable name for an immutable value on some device."""
 
 import operator
+import sys
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from types import ModuleType
+from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-from eagermesh.client.dispatch import dispatch
+from eagermesh.client.dispatch import dispatch, host_array
 from eagermesh.client.tensor_core import TensorCore
 from eagermesh.core.dtypes import Array
 from eagermesh.core.errors import InvalidArgumentError
-from eagermesh.core.ops import SCALAR_TYPES
+from eagermesh.core.ops import SCALAR_TYPES, refusal
 from eagermesh.core.ops_attrs import encode_attrs
+from eagermesh.core.ops_indexing import HOW_TO_INDEX, OPERAND, Key
 from eagermesh.core.ops_table import OPS
 
 Value: TypeAlias = "Tensor | npt.ArrayLike"
 
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
+
 _OPERAND_TYPES = (np.ndarray, np.generic, list, tuple, *SCALAR_TYPES)
-_ARITHMETIC = ("add", "subtract", "multiply", "divide", "pow", "matmul")
+_ARITHMETIC = ("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "pow", "matmul")
+_BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift")
 _COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
 # What NumPy calls for `array + tensor` and the like.
-_OP_OF_UFUNC = {getattr(np, name): name for name in (*_ARITHMETIC, *_COMPARISONS)}
+_OP_OF_UFUNC = {getattr(np, name): name for name in (*_ARITHMETIC, *_BITWISE, *_COMPARISONS)}
+_DLPACK_CPU = (1, 0)
 
 
 def apply_op(name: str, /, *values: Any, **attrs: Any) -> list["Tensor"]:
@@ -46,8 +53,9 @@ def _in_place(name: str) -> Callable[["Tensor", Value], "Tensor"]:
     def method(self: "Tensor", other: Value) -> "Tensor":
         (result,) = apply_op(name, self, other)
         if result.shape != self.shape or not np.can_cast(result.dtype, self.dtype, "same_kind"):
-            raise InvalidArgumentError(
-                f"{name} in place cannot store {result._handle.spec} in {self._handle.spec}; assign the result instead"
+            raise refusal(
+                TypeError() if result.shape == self.shape else ValueError(),
+                f"{name} in place cannot store {result._handle.spec} in {self._handle.spec}; assign the result instead",
             )
         if result.dtype != self.dtype:
             (result,) = apply_op("astype", result, dtype=self.dtype)
@@ -72,14 +80,19 @@ class Tensor(TensorCore):
 
     @property
     def mT(self) -> "Tensor":
-        if self.ndim < 2:
-            raise InvalidArgumentError(f"mT needs at least two dimensions, and the shape is {self.shape}")
-        return apply_op("permute_dims", self, axes=(*range(self.ndim - 2), -1, -2))[0]
+        return apply_op("matrix_transpose", self)[0]
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("subtract")
     __mul__, __rmul__, __imul__ = _operators("multiply")
     __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
     __pow__, __rpow__, __ipow__ = _operators("pow")
     __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
     __lt__ = _operator("less")
@@ -98,11 +111,16 @@ class Tensor(TensorCore):
     def __abs__(self) -> "Tensor":
         return apply_op("abs", self)[0]
 
+    def __invert__(self) -> "Tensor":
+        return apply_op("bitwise_invert", self)[0]
+
     def __getitem__(self, key: Any) -> "Tensor":
-        return apply_op("getitem", self, key=key if isinstance(key, tuple) else (key,))[0]
+        key, arrays = _split(key)
+        return apply_op("getitem", self, *arrays, key=key)[0]
 
     def __setitem__(self, key: Any, value: Value) -> None:
-        self._handle = apply_op("setitem", self, value, key=key if isinstance(key, tuple) else (key,))[0]._handle
+        key, arrays = _split(key)
+        self._handle = apply_op("setitem", self, value, *arrays, key=key)[0]._handle
 
     def __len__(self) -> int:
         if not self.shape:
@@ -116,6 +134,26 @@ class Tensor(TensorCore):
         if copy is False:
             raise InvalidArgumentError("a tensor's values can be had only as a copy")
         return np.asarray(self.numpy(), dtype)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version not in (None, *API_VERSIONS):
+            raise InvalidArgumentError(f"array API version {api_version!r} is not one of {', '.join(API_VERSIONS)}")
+        return sys.modules["eagermesh"]
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Exports `numpy()`. As in `reshape`, `copy` makes no difference, since values never change."""
+        return self.numpy().__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
         """`array + tensor` is a tensor. All else works on fetched values, so `array += tensor` changes the array."""
@@ -156,8 +194,27 @@ class Tensor(TensorCore):
 
     def _item(self) -> Any:
         if self.size != 1:
-            raise InvalidArgumentError(f"a tensor of shape {self.shape} is not one number; reduce or index it first")
+            raise refusal(TypeError(), f"a tensor of shape {self.shape} is not one number; reduce or index it first")
         return self.numpy().item()
+
+
+def _split(key: Any) -> tuple[Key, list[Any]]:
+    """A key with its arrays taken out, to travel as operands."""
+    parts: list[Any] = []
+    arrays: list[Any] = []
+    for part in key if isinstance(key, tuple) else (key,):
+        if isinstance(part, Tensor | np.ndarray):
+            arrays.append(part)
+        elif isinstance(part, list | tuple | range | bool | np.bool_):
+            array = host_array(part)
+            arrays.append(array if array.size else array.astype(np.intp))
+        elif part is None or part is ... or isinstance(part, slice | SupportsIndex):
+            parts.append(part)
+            continue
+        else:
+            raise refusal(IndexError(), f"a value of type {type(part).__name__} is not an index; {HOW_TO_INDEX}")
+        parts.append(OPERAND)
+    return tuple(parts), arrays
 
 
 def _fetched(value: Any) -> Any:

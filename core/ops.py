@@ -63,8 +63,21 @@ class UnknownSpecError(Exception):
     """Asks the caller of `infer` to learn its operands' specs first."""
 
 
-class _BadIndexError(InvalidArgumentError, IndexError):
-    """Array code expects an IndexError."""
+# Array code catches these by their usual types.
+_REFUSALS = {
+    kind: type(
+        InvalidArgumentError.__name__, (InvalidArgumentError, kind), {"__module__": InvalidArgumentError.__module__}
+    )
+    for kind in (IndexError, TypeError, OverflowError, np.linalg.LinAlgError)
+}
+
+
+def refusal(cause: Exception, message: str) -> Error:
+    """An InvalidArgumentError that an `except` clause meant for its cause also catches."""
+    kind: type[Error] = next(
+        (ours for usual, ours in _REFUSALS.items() if isinstance(cause, usual)), InvalidArgumentError
+    )
+    return kind(message)
 
 
 def scalar_key(scalar: Scalar) -> Scalar:
@@ -83,8 +96,7 @@ def infer(op: Op, attrs: str, *operands: Spec | Scalar) -> tuple[Spec, ...]:
     except (ValueError, TypeError, IndexError, OverflowError) as error:
         shown = [type(x).__name__ if isinstance(x, float | complex) else str(x) for x in operands]
         shown += [f"{name}={value!r}" for name, value in decode_attrs(attrs).items()]
-        kind = _BadIndexError if type(error) is IndexError else InvalidArgumentError
-        raise kind(f"{op.name}({', '.join(shown)}): {error}") from None
+        raise refusal(error, f"{op.name}({', '.join(shown)}): {error}") from None
 
 
 def run(op: Op, xp: ModuleType, operands: Sequence[Array | Scalar], attrs: str) -> list[Array]:
@@ -95,5 +107,5 @@ def run(op: Op, xp: ModuleType, operands: Sequence[Array | Scalar], attrs: str) 
 
 
 def kernel_error(name: str, task: str, cause: Exception) -> Error:
-    kind = ResourceExhaustedError if isinstance(cause, MemoryError) else InvalidArgumentError
-    return kind(f"{name} failed on {task}: {cause}")
+    message = f"{name} failed on {task}: {cause}"
+    return ResourceExhaustedError(message) if isinstance(cause, MemoryError) else refusal(cause, message)

@@ -4,9 +4,11 @@ Text keeps apart what Python's equality does not, such as 1, 1.0 and True. Seque
 and dtypes as their names.
 """
 
+import contextlib
 import functools
 import json
-from typing import Any
+import operator
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -21,8 +23,13 @@ def _spell(value: object) -> object:
         return {"ellipsis": True}
     if isinstance(value, np.dtype | type):
         return as_dtype(value).name
-    if isinstance(value, np.integer | np.bool_):
-        return value.item()
+    if isinstance(value, complex):
+        return {"complex": [value.real, value.imag]}
+    if isinstance(value, np.generic) and isinstance(number := value.item(), int | float | complex):
+        return number
+    if isinstance(value, SupportsIndex):
+        with contextlib.suppress(TypeError):
+            return operator.index(value)
     raise InvalidArgumentError(
         f"a value of type {type(value).__name__} cannot be an op's attribute or index; "
         "use numbers, text, None, dtypes, slices, an ellipsis, or tuples of them"
@@ -35,6 +42,8 @@ def _revive(value: object) -> object:
             return tuple(map(_revive, value))
         case {"slice": [start, stop, step]}:
             return slice(start, stop, step)
+        case {"complex": [real, imaginary]}:
+            return complex(real, imaginary)
         case {"ellipsis": True}:
             return Ellipsis
     return value

@@ -1,98 +1,113 @@
-"""Shape and dtype rules. None of them takes memory or time in proportion to its operands."""
+"""What the ops of every kind are built from. No rule takes memory or time in proportion to its operands."""
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_tuple
 
-from eagermesh.core.dtypes import Array, as_dtype
+from eagermesh.core.dtypes import Array, DType, as_dtype, bfloat16
 from eagermesh.core.ops import Op, Scalar, Shape, Spec
 
 Rule: TypeAlias = Callable[[Op, Sequence[Spec | Scalar], dict[str, Any]], tuple[Spec, ...]]
-Key: TypeAlias = tuple[Any, ...]
+Kernel: TypeAlias = Callable[..., Any]
+Axes: TypeAlias = int | Shape | None
+
+# A length that depends on data.
+UNKNOWN: Any = None
+INDEX: DType = np.dtype(np.intp)
+HALVES = (np.dtype(np.float16), bfloat16)
 
 
-def probed(shape_rule: Callable[..., Shape]) -> Rule:
-    """Takes the dtype, and any refusal, from running the kernel on at most one element of each operand."""
+def calling(path: str, arity: int, *names: str) -> Kernel:
+    """A kernel that is the namespace's own function. It passes on only what is listed, so nothing can reach `out`."""
+    find = operator.attrgetter(path)
+
+    def kernel(xp: ModuleType, /, *operands: Array | Scalar, **attrs: Any) -> Any:
+        if len(operands) != arity or attrs.keys() - names:
+            raise TypeError(f"it takes {arity} operands, and these attributes: {', '.join(names) or 'none'}")
+        result = find(xp)(*operands, **attrs)
+        return tuple(result) if isinstance(result, tuple) else result
+
+    return kernel
+
+
+def widened(kernel: Kernel) -> Kernel:
+    """Computes on 16-bit floats in float32, and rounds once."""
+
+    @functools.wraps(kernel)
+    def wide_kernel(xp: ModuleType, x: Array, /, **attrs: Any) -> Any:
+        if x.dtype in HALVES:
+            return kernel(xp, x.astype(np.float32), **attrs).astype(x.dtype)
+        return kernel(xp, x, **attrs)
+
+    return wide_kernel
+
+
+def probed(shape_rule: Callable[..., Shape | list[Shape]], **overrides: Any) -> Rule:
+    """Takes the dtypes, and any refusal, from running the kernel on at most one element of each operand.
+
+    `shape_rule` gives a list for several outputs. `overrides` replace attributes that do not suit so few elements.
+    """
 
     def rule(op: Op, operands: Sequence[Spec | Scalar], attrs: dict[str, Any]) -> tuple[Spec, ...]:
         samples = [np.ones([min(n, 1) for n in x.shape], x.dtype) if isinstance(x, Spec) else x for x in operands]
-        shape = shape_rule(*(x.shape if isinstance(x, Spec) else () for x in operands), **attrs)
+        shapes = shape_rule(*(x.shape if isinstance(x, Spec) else () for x in operands), **attrs)
         with np.errstate(all="ignore"):
-            return (Spec(shape, as_dtype(op.kernel(np, *samples, **attrs).dtype)),)
+            results = op.kernel(np, *samples, **attrs | overrides)
+        if not isinstance(shapes, list):
+            shapes, results = [shapes], [results]
+        return tuple(
+            Spec(shape, as_dtype(np.asarray(result).dtype)) for shape, result in zip(shapes, results, strict=True)
+        )
 
     return rule
 
 
-def keeping_dtype(shape_rule: Callable[..., Shape]) -> Rule:
-    """For ops that only move the elements of their first operand."""
-
-    def rule(op: Op, operands: Sequence[Spec | Scalar], attrs: dict[str, Any]) -> tuple[Spec, ...]:
-        shape = shape_rule(*(x.shape if isinstance(x, Spec) else () for x in operands), **attrs)
-        if not isinstance(operands[0], Spec):
-            raise TypeError("the first operand must be a tensor")
-        return (Spec(shape, operands[0].dtype),)
-
-    return rule
+def stated(spec_rule: Callable[..., Spec]) -> Rule:
+    """For a function that has the kernel's parameters, and works out the one output's spec itself."""
+    return lambda op, operands, attrs: (spec_rule(*operands, **attrs),)
 
 
-def _hollow(shape: Shape) -> Array:
-    """An array whose elements take no bytes, on which NumPy works out the shape of a view."""
-    return np.empty(shape, np.dtype([]))
+def hollow(spec: Spec) -> Array:
+    """An array of any size that holds one element."""
+    return np.broadcast_to(np.empty((), spec.dtype), spec.shape)
+
+
+def viewed(op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> tuple[Spec, ...]:
+    """The rule of a kernel that gives a view."""
+    view = op.kernel(np, *map(hollow, operands), **attrs)
+    return (Spec(view.shape, view.dtype),)
+
+
+def checked_shape(shape: int | Shape) -> Shape:
+    return hollow(Spec(shape if isinstance(shape, tuple) else (shape,), np.dtype(bool))).shape
+
+
+def need_integers(x: Spec | Array, role: str) -> None:
+    if x.dtype.kind not in "iu":
+        raise TypeError(f"{role} must be integers")
+
+
+def need_matrices(x: Shape) -> Shape:
+    if len(x) < 2:
+        raise ValueError("it needs at least two dimensions")
+    return x
 
 
 def unchanged(x: Shape, /, **attrs: Any) -> Shape:
     return x
 
 
-def reduced(x: Shape, /, axis: int | Shape | None = None, keepdims: bool = False, **attrs: Any) -> Shape:
+def reduced(x: Shape, /, axis: Axes = None, keepdims: bool = False, **attrs: Any) -> Shape:
     axes = range(len(x)) if axis is None else normalize_axis_tuple(axis, len(x))
     return tuple(1 if i in axes else n for i, n in enumerate(x) if keepdims or i not in axes)
 
 
-def multiplied(x1: Shape, x2: Shape, /) -> Shape:
-    if not x1 or not x2:
-        raise ValueError("both operands need at least one dimension; use * to multiply by a scalar")
-    inner, columns = (x2[0], ()) if len(x2) == 1 else (x2[-2], x2[-1:])
-    if x1[-1] != inner:
-        raise ValueError(f"the first operand has {x1[-1]} columns, but the second has {inner} rows")
-    return (*np.broadcast_shapes(x1[:-2], x2[:-2]), *x1[-2:-1], *columns)
-
-
-def reshaped(x: Shape, /, shape: Shape) -> Shape:
-    return _hollow(x).reshape(shape).shape
-
-
-def permuted(x: Shape, /, axes: Shape) -> Shape:
-    return _hollow(x).transpose(axes).shape
-
-
-def joined(*xs: Shape, axis: int | None = 0) -> Shape:
-    if not xs:
-        raise ValueError("there must be at least one tensor to join")
-    if axis is None:
-        return (sum(_hollow(x).size for x in xs),)
-    at = normalize_axis_index(axis, len(xs[0]))
-    if len({(len(x), x[:at], x[at + 1 :]) for x in xs}) > 1:
-        raise ValueError(f"the shapes may differ only along axis {axis}")
-    return (*xs[0][:at], sum(x[at] for x in xs), *xs[0][at + 1 :])
-
-
-def basic(key: Key) -> Key:
-    if type(key) is not tuple or not all(part is None or part is ... or type(part) in (int, slice) for part in key):
-        raise IndexError("index with integers, slices, None and an ellipsis; to select by a condition, use where()")
-    return key
-
-
-def indexed(x: Shape, /, key: Key) -> Shape:
-    return _hollow(x)[basic(key)].shape
-
-
-def assigned(x: Shape, value: Shape, /, key: Key) -> Shape:
-    target = indexed(x, key)
-    while len(value) > len(target) and value[0] == 1:
-        value = value[1:]
-    if np.broadcast_shapes(target, value) != target:
-        raise ValueError(f"the value does not fit the selection, whose shape is {target}")
-    return x
+def resized(x: Shape, axis: int, length: int) -> Shape:
+    lengths = list(x)
+    lengths[axis] = length
+    return tuple(lengths)

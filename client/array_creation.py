@@ -1,0 +1,102 @@
+"""The array API's functions that make a tensor. Each runs on the device that is to hold it."""
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from eagermesh.client import scopes
+from eagermesh.client.array_functions import asarray, create, named_dtype
+from eagermesh.client.array_shaping import broadcast_to
+from eagermesh.client.dispatch import host_array
+from eagermesh.client.scopes import DeviceLike
+from eagermesh.client.tensor import Tensor, Value
+from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.core.ops import Shape
+
+
+def full(
+    shape: int | Shape, fill_value: Value, *, dtype: npt.DTypeLike | None = None, device: DeviceLike | None = None
+) -> Tensor:
+    if isinstance(fill_value, Tensor):
+        return asarray(broadcast_to(asarray(fill_value, dtype=dtype, device=device), shape), device=device)
+    value = host_array(fill_value, dtype)
+    if value.ndim:
+        raise InvalidArgumentError(f"the fill value must be one number, not of shape {value.shape}; use broadcast_to()")
+    return create("full", device, shape=shape, value=value.item(), dtype=value.dtype)
+
+
+def full_like(
+    x: Value, /, fill_value: Value, *, dtype: npt.DTypeLike | None = None, device: DeviceLike | None = None
+) -> Tensor:
+    """On `device`, or else the scope's device, or else beside `x`."""
+    x = asarray(x)
+    home = scopes.find_device(x.device if device is None and scopes.scope.get() is None else device, x.device._owner)
+    return full(x.shape, fill_value, dtype=x.dtype if dtype is None else dtype, device=home)
+
+
+def zeros(shape: int | Shape, *, dtype: npt.DTypeLike | None = None, device: DeviceLike | None = None) -> Tensor:
+    return full(shape, 0.0, dtype=dtype, device=device)
+
+
+def zeros_like(x: Value, /, *, dtype: npt.DTypeLike | None = None, device: DeviceLike | None = None) -> Tensor:
+    return full_like(x, 0.0, dtype=dtype, device=device)
+
+
+def ones(shape: int | Shape, *, dtype: npt.DTypeLike | None = None, device: DeviceLike | None = None) -> Tensor:
+    return full(shape, 1.0, dtype=dtype, device=device)
+
+
+def ones_like(x: Value, /, *, dtype: npt.DTypeLike | None = None, device: DeviceLike | None = None) -> Tensor:
+    return full_like(x, 1.0, dtype=dtype, device=device)
+
+
+def empty(shape: int | Shape, *, dtype: npt.DTypeLike | None = None, device: DeviceLike | None = None) -> Tensor:
+    return full(shape, 0.0, dtype=dtype, device=device)
+
+
+def empty_like(x: Value, /, *, dtype: npt.DTypeLike | None = None, device: DeviceLike | None = None) -> Tensor:
+    return full_like(x, 0.0, dtype=dtype, device=device)
+
+
+def arange(
+    start: float,
+    /,
+    stop: float | None = None,
+    step: float = 1,
+    *,
+    dtype: npt.DTypeLike | None = None,
+    device: DeviceLike | None = None,
+) -> Tensor:
+    start, stop = (0, start) if stop is None else (start, stop)
+    return create("arange", device, start=start, stop=stop, step=step, dtype=named_dtype(dtype))
+
+
+def linspace(
+    start: complex,
+    stop: complex,
+    /,
+    num: int,
+    *,
+    dtype: npt.DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    endpoint: bool = True,
+) -> Tensor:
+    return create("linspace", device, start=start, stop=stop, num=num, dtype=named_dtype(dtype), endpoint=endpoint)
+
+
+def eye(
+    n_rows: int,
+    n_cols: int | None = None,
+    /,
+    *,
+    k: int = 0,
+    dtype: npt.DTypeLike | None = None,
+    device: DeviceLike | None = None,
+) -> Tensor:
+    shape = (n_rows, n_rows if n_cols is None else n_cols)
+    return create("eye", device, shape=shape, k=k, dtype=named_dtype(dtype) or "float64")
+
+
+def from_dlpack(x: Any, /, *, device: DeviceLike | None = None, copy: bool | None = None) -> Tensor:
+    return asarray(x if isinstance(x, Tensor) else np.from_dlpack(x), device=device, copy=copy)

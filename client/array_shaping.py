@@ -1,0 +1,103 @@
+"""The array API's functions that rearrange, join and pick elements."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from eagermesh.client.array_functions import asarray
+from eagermesh.client.tensor import Tensor, Value, apply_op
+from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.core.ops import Shape
+from eagermesh.core.ops_rules import Axes
+
+
+def broadcast_to(x: Value, /, shape: Shape) -> Tensor:
+    return apply_op("broadcast_to", x, shape=shape)[0]
+
+
+def expand_dims(x: Value, /, axis: int = 0) -> Tensor:
+    return apply_op("expand_dims", x, axis=axis)[0]
+
+
+def flip(x: Value, /, *, axis: Axes = None) -> Tensor:
+    return apply_op("flip", x, axis=axis)[0]
+
+
+def moveaxis(x: Value, source: int | Shape, destination: int | Shape, /) -> Tensor:
+    return apply_op("moveaxis", x, source=source, destination=destination)[0]
+
+
+def permute_dims(x: Value, /, axes: Shape) -> Tensor:
+    return apply_op("permute_dims", x, axes=axes)[0]
+
+
+def roll(x: Value, /, shift: int | Shape, *, axis: Axes = None) -> Tensor:
+    return apply_op("roll", x, shift=shift, axis=axis)[0]
+
+
+def squeeze(x: Value, /, axis: int | Shape) -> Tensor:
+    return apply_op("squeeze", x, axis=axis)[0]
+
+
+def take(x: Value, indices: Value, /, *, axis: int | None = None) -> Tensor:
+    return apply_op("take", x, indices, axis=axis)[0]
+
+
+def take_along_axis(x: Value, indices: Value, /, *, axis: int = -1) -> Tensor:
+    return apply_op("take_along_axis", x, indices, axis=axis)[0]
+
+
+def tile(x: Value, repetitions: Shape, /) -> Tensor:
+    return apply_op("tile", x, repetitions=repetitions)[0]
+
+
+def tril(x: Value, /, *, k: int = 0) -> Tensor:
+    return apply_op("tril", x, k=k)[0]
+
+
+def triu(x: Value, /, *, k: int = 0) -> Tensor:
+    return apply_op("triu", x, k=k)[0]
+
+
+def reshape(x: Value, /, shape: Shape, *, copy: bool | None = None) -> Tensor:
+    """`copy` makes no difference, since values never change."""
+    return apply_op("reshape", x, shape=shape)[0]
+
+
+def concat(arrays: Sequence[Value], /, *, axis: int | None = 0) -> Tensor:
+    return apply_op("concat", *arrays, axis=axis)[0]
+
+
+def stack(arrays: Sequence[Value], /, *, axis: int = 0) -> Tensor:
+    return apply_op("stack", *arrays, axis=axis)[0]
+
+
+def unstack(x: Value, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+    return tuple(moveaxis(x, axis, 0))
+
+
+def repeat(x: Value, repeats: Value, /, *, axis: int | None = None) -> Tensor:
+    if isinstance(repeats, int | np.integer):
+        return apply_op("repeat", x, repeats=repeats, axis=axis)[0]
+    return apply_op("repeat", x, repeats, axis=axis)[0]
+
+
+def broadcast_arrays(*arrays: Value) -> list[Tensor]:
+    tensors = list(map(asarray, arrays))
+    shapes = [x.shape for x in tensors]
+    try:
+        shape = np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise InvalidArgumentError(f"the shapes {shapes} cannot be broadcast together") from None
+    return [broadcast_to(x, shape) for x in tensors]
+
+
+def meshgrid(*arrays: Value, indexing: Literal["xy", "ij"] = "xy") -> list[Tensor]:
+    if indexing not in ("xy", "ij"):
+        raise InvalidArgumentError(f"indexing must be 'xy' or 'ij', not {indexing!r}")
+    axes = list(range(len(arrays)))
+    if indexing == "xy":
+        axes[:2] = reversed(axes[:2])
+    shapes = [tuple(-1 if i == axis else 1 for i in range(len(axes))) for axis in axes]
+    return broadcast_arrays(*map(reshape, arrays, shapes))

@@ -1,0 +1,58 @@
+"""Ops that order, search and find distinct elements."""
+
+from types import ModuleType
+from typing import Any
+
+from eagermesh.core.dtypes import Array
+from eagermesh.core.ops import Op, Shape, Spec
+from eagermesh.core.ops_rules import INDEX, UNKNOWN, calling, need_integers, probed, stated
+
+_FOUND = (UNKNOWN,)
+
+
+def _sort(xp: ModuleType, x: Array, /, axis: int = -1, descending: bool = False, stable: bool = True) -> Any:
+    if descending:  # flipped twice, so that equal elements keep their order
+        return xp.flip(_sort(xp, xp.flip(x, axis), axis, False, stable), axis)
+    return xp.sort(x, axis=axis, stable=stable)
+
+
+def _argsort(xp: ModuleType, x: Array, /, axis: int = -1, descending: bool = False, stable: bool = True) -> Any:
+    if descending:
+        return x.shape[axis] - 1 - xp.flip(_argsort(xp, xp.flip(x, axis), axis, False, stable), axis)
+    return xp.argsort(x, axis=axis, stable=stable)
+
+
+def _sorted(x: Shape, /, axis: int = -1, **attrs: Any) -> Shape:
+    if not x or type(axis) is not int:
+        raise ValueError("it needs at least one dimension, and one axis to sort along")
+    return x
+
+
+def _searchsorted(xp: ModuleType, x1: Array, x2: Array, sorter: Array | None = None, /, side: str = "left") -> Any:
+    if sorter is not None:
+        need_integers(sorter, "the sorter")
+        sorter = sorter.astype(INDEX)
+    return xp.searchsorted(x1, x2, side=side, sorter=sorter)
+
+
+def _searched(x1: Spec, x2: Spec, sorter: Spec | None = None, /, side: str = "left") -> Spec:
+    if sorter is not None:
+        need_integers(sorter, "the sorter")
+    if len(x1.shape) != 1 or (sorter or x1).shape != x1.shape:
+        raise ValueError("the sorted tensor must have one dimension, and a sorter the same shape")
+    if side not in ("left", "right"):
+        raise ValueError("side must be 'left' or 'right'")
+    return Spec(x2.shape, INDEX)
+
+
+SORTING_OPS = (
+    Op("sort", _sort, probed(_sorted)),
+    Op("argsort", _argsort, probed(_sorted)),
+    Op("searchsorted", _searchsorted, stated(_searched)),
+    Op("nonzero", calling("nonzero", 1), probed(lambda x: [_FOUND] * len(x))),
+    Op("unique_all", calling("unique_all", 1), probed(lambda x: [_FOUND, _FOUND, x, _FOUND])),
+    Op("unique_counts", calling("unique_counts", 1), probed(lambda x: [_FOUND, _FOUND])),
+    Op("unique_inverse", calling("unique_inverse", 1), probed(lambda x: [_FOUND, x])),
+    # NumPy's own unique_values leaves the order open.
+    Op("unique_values", lambda xp, x, /: xp.unique(x, equal_nan=False), probed(lambda x: _FOUND)),
+)
