@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import Any, Protocol, Self, TypeAlias
 
 from eagermesh.client import scopes, workforce
+from eagermesh.client.context_state import StateMethods
 from eagermesh.client.device_set import DeviceSet
 from eagermesh.client.devices import Device
 from eagermesh.client.joining import Membership, join
@@ -36,7 +37,7 @@ ClusterLike: TypeAlias = ServerDef | ClusterSpec | Jobs | str | os.PathLike[str]
 ConfigLike: TypeAlias = Config | Mapping[str, Any] | bytes | None
 
 
-class Context:
+class Context(StateMethods):
     """Owns tensors. No other context sees them, and closing it frees them everywhere."""
 
     def __init__(self, config: ConfigLike = None) -> None:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from eagermesh.collectives.futures import CallFuture
 from eagermesh.core.devices import DeviceName
 from eagermesh.core.dtypes import Array
-from eagermesh.core.errors import InvalidArgumentError
 from eagermesh.core.ops import Op, Scalar, Spec
 
 if TYPE_CHECKING:
@@ -23,7 +22,7 @@ class Handle:
 
     __slots__ = ("__weakref__", "array", "components", "device", "id", "mirrors", "spec")
 
-    components: tuple["Handle", ...]  # only on a parallel device
+    components: tuple["Handle", ...]  # only on a custom device
 
     def __init__(self, device: "Device", spec: Spec, array: Array | None = None) -> None:
         self.id = next_id()
@@ -96,9 +95,3 @@ class Device(ABC):
 
     def __hash__(self) -> int:
         return hash(str(self))
-
-
-def cannot_leave(handle: Handle) -> InvalidArgumentError:
-    return InvalidArgumentError(
-        f"a tensor on {handle.device} has a value on each component, so it cannot go elsewhere; unpack() it first"
-    )

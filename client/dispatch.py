@@ -29,10 +29,11 @@ def dispatch(op: Op, operands: Sequence[Any], attrs: str = "", device: Device | 
     try:
         specs = infer(op, attrs, *described)
     except UnknownSpecError:
-        for handle in handles:
-            handle.settled()
-        return dispatch(op, operands, attrs, device)
+        specs = ()
     target = place(op, handles, device)
+    if not specs and not target._attracts_ops:  # a custom device's parts may differ, and their own ops check them
+        described = [x.settled() if type(x) is Handle else known for x, known in zip(operands, described, strict=True)]
+        specs = infer(op, attrs, *described)
     if arrays:
         operands = [target._put(arrays[i], borrowed=True) if i in arrays else x for i, x in enumerate(operands)]
     outputs = target._execute(op, attrs, operands, specs)

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeAlias
 
 from eagermesh.client.devices import next_id
+from eagermesh.collectives.futures import Errands
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.dtypes import Array
 from eagermesh.core.errors import DeadlineError, PeerLostError
@@ -40,6 +41,7 @@ class OpStream:
     def __init__(self, task: str, sock: socket.socket, timeout: float) -> None:
         self.failure: Failure | None = None
         self.outbox: queue.SimpleQueue[Instruction | weakref.ref[Any] | None] = queue.SimpleQueue()
+        self.errands = Errands("results")
         self._task = task
         self._sock = sock
         widen(sock)
@@ -124,6 +126,7 @@ class OpStream:
         self.failure = failure
         for thread in self._threads:
             thread.join()
+        self.errands.close()
         self._sock.close()
         self._ids_to_drop.clear()
         while not self.outbox.empty():

@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import InvalidStateError
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from eagermesh.client import executors
@@ -150,7 +151,8 @@ class RemoteDevice(Device):
                 future.settle(lambda: stream.wait(reply, "a fetch"))
 
         stream = self.open().stream
-        stream.request("fetch", handle.id).add_done_callback(deliver)
+        # Not on the thread that reads answers, where a callback that waited for one would stop them all.
+        stream.request("fetch", handle.id).add_done_callback(lambda reply: stream.errands.add(partial(deliver, reply)))
         return future
 
     def _settle(self, handle: Handle) -> Spec:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 from eagermesh.collectives import backend, opening
+from eagermesh.collectives.futures import Errands
 from eagermesh.collectives.seat import Seat
 from eagermesh.collectives.session import Kind, Session
 from eagermesh.collectives.signature import Signature
@@ -39,6 +40,7 @@ class Request(NamedTuple):
 @dataclass(eq=False)
 class Turn:
     thread: int | None = None  # that waits for it or holds it
+    errands: Errands | None = None  # that will take it, if the call is in the background
 
 
 def is_name(name: object) -> bool:
@@ -112,10 +114,12 @@ class Channel:
                 f"{request.kind.__name__} was called while this thread is inside another collective on the group; "
                 "in a signal handler, set a flag and make the call afterwards"
             )
+        if any(turn.errands and turn.errands.is_current for turn in list(self._turns)):
+            self._fail(AbortedError("a future's callback made a blocking collective, behind a call that waits for it"))
         return self.perform_in_turn(self.queue(), request, deadline)
 
-    def queue(self) -> Turn:
-        turn = Turn()
+    def queue(self, errands: Errands | None = None) -> Turn:
+        turn = Turn(errands=errands)
         with self._lock:
             self._engine.claims += 1
             self._turns.append(turn)

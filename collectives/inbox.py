@@ -37,9 +37,10 @@ class Inbox:
         self._unattended: dict[Request, Callable[[], None]] = {}
         self._attendant: threading.Thread | None = None
 
-    def receive(self, request: Request) -> Message:
+    def receive(self, request: Request, once_posted: Callable[[], None] = lambda: None) -> Message:
         try:
             self._post(request)
+            once_posted()
             self._serve(lambda: request.outcome is not None, request)
         except BaseException:
             self.abandon(request)
@@ -100,6 +101,12 @@ class Inbox:
             self._matcher.withdraw(request, AbortedError("cancelled"))
             self._wake()
             return True
+
+    def fail(self, request: Request, error: Exception) -> None:
+        """Ends a receive that is still waiting."""
+        with self._lock:
+            self._matcher.withdraw(request, error)
+            self._wake()
 
     def abandon(self, request: Request) -> None:
         """Ends a receive whose caller will not get its message, and keeps that for the next."""

@@ -56,7 +56,8 @@ class Outbox:
         except BaseException:
             if 0 < transfer.left < transfer.size:
                 header, values, ending = transfer.remainder()
-                rest = Transfer(header, np.zeros(len(values), np.uint8), np.zeros_like(ending))
+                # As one part, since a receiver takes an offer of exactly the values without waiting for the ending.
+                rest = Transfer(header, np.zeros(len(values) + len(ending), np.uint8))
             raise
         finally:
             with self._lock:

@@ -54,7 +54,10 @@ class Participant:
         future = CallFuture()
         with self._lock:  # jobs must stand in the order of their turns
             self._errands.add(
-                partial(future.settle, partial(self.channel.perform_in_turn, self.channel.queue(), request, deadline))
+                partial(
+                    future.settle,
+                    partial(self.channel.perform_in_turn, self.channel.queue(self._errands), request, deadline),
+                )
             )
         return future
 

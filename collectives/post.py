@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -75,35 +76,36 @@ class Post:
             if parcel:
                 self._send(parcel, after_earlier=True)
             return request and self._open(request, self._inbox.receive(request))
-        sent = self._send_later(parcel)
+        sends: list[CallFuture] = []
         try:
-            received = self._inbox.receive(request)
-            sent.result()
+            received = self._inbox.receive(request, lambda: sends.append(self._send_beside(parcel, request)))
+            sends[0].result()
         except BaseException:
             parcel.abandoned = True
             self._inbox.abandon(request)
-            sent.exception()  # `x` is the caller's again only once the send has ended
+            for sent in sends:
+                sent.exception()  # `x` is the caller's again only once the send has ended
             raise
         return self._open(request, received)
 
     def exchange_later(self, x: Any, dst: Any, src: Any, tag: Any, out: Any, timeout: Any) -> CallFuture:
         parcel, request = self._both(x, dst, src, tag, out, timeout)
-        future, sent = CallFuture(), self._send_later(parcel) if parcel else CallFuture()
-        if not parcel:
-            sent.set_result(None)
+        future, received = CallFuture(), CallFuture()
+        if not request:
+            if parcel:
+                return self._send_later(parcel)
+            future.set_result(None)
+            return future
 
         def outcome() -> Any:
-            if request and sent.exception():
+            if sent and (error := sent.exception()):
                 self._inbox.abandon(request)
-            return sent.result() or (request and self._open(request, request.result()))
+                raise error
+            return self._open(request, request.result())
 
-        def once_sent() -> None:
-            sent.add_done_callback(lambda _: future.settle(outcome))
-
-        if request:
-            self._inbox.receive_later(request, once_sent)
-        else:
-            once_sent()
+        self._inbox.receive_later(request, partial(received.set_result, None))
+        sent = parcel and self._send_beside(parcel, request)
+        received.add_done_callback(lambda _: (sent or received).add_done_callback(lambda _: future.settle(outcome)))
         return future
 
     def react(self) -> None:
@@ -197,6 +199,17 @@ class Post:
         else:
             self._outboxes[parcel.dst].send_later(job)
         return future
+
+    def _send_beside(self, parcel: _Parcel, request: Request) -> CallFuture:
+        """If the send fails, the receive stops waiting."""
+
+        def pass_on(sent: Future[Any]) -> None:
+            if isinstance(error := sent.exception(), Exception):
+                self._inbox.fail(request, error)
+
+        sent = self._send_later(parcel)
+        sent.add_done_callback(pass_on)
+        return sent
 
     def _send(self, parcel: _Parcel, after_earlier: bool = False) -> None:
         if error := self._roster.absence(parcel.title, [parcel.dst]):

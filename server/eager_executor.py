@@ -21,6 +21,7 @@ from eagermesh.server.eager_transfers import Puller
 
 # The client has compared the components' arguments, so these mean that another rank's input was spoiled.
 _REFUSALS = (InvalidArgumentError.__name__, MismatchError.__name__)
+_MOST_UNREPORTED = 1000
 
 
 class Executor:
@@ -35,7 +36,7 @@ class Executor:
         self._parking = parking
         self._puller = puller
         self._groups = groups
-        self._unreported: tuple[int, Failure] | None = None
+        self._unreported: list[tuple[int, Failure]] = []
         self._bytes_from_client = 0
         self._bytes_to_client = 0
 
@@ -111,7 +112,8 @@ class Executor:
         return self._note(outputs, Failure.of(explain(cause, name, self._site.task, origin)))
 
     def _note(self, outputs: Sequence[int], failure: Failure) -> Failure:
-        self._unreported = self._unreported or (outputs[0] if outputs else 0, failure)
+        if len(self._unreported) < _MOST_UNREPORTED:
+            self._unreported.append((outputs[0] if outputs else 0, failure))
         return failure
 
     def _put(self, tensor_id: int, value: Array | Failure) -> None:
@@ -131,8 +133,7 @@ class Executor:
 
     def _describe(self, request: int, value: Any) -> None:
         if isinstance(value, Failure):
-            if self._unreported and self._unreported[1] is value:
-                self._unreported = None
+            self._unreported = [noted for noted in self._unreported if noted[1] is not value]
             send_frame(self._sock, [request, value, None])
         elif isinstance(value, np.ndarray):
             self._answer(request, {"shape": value.shape, "dtype": dtype_code(value.dtype), **layout_of(value)})
@@ -161,8 +162,8 @@ class Executor:
         return list(results)
 
     def _report(self, request: int) -> None:
-        self._answer(request, self._unreported)
-        self._unreported = None
+        self._answer(request, self._unreported[0] if self._unreported else None)
+        self._unreported.clear()
 
     def _stats(self) -> dict[str, Any]:
         return {

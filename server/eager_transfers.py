@@ -114,7 +114,7 @@ class Puller:
             problem = f"{self._task} cannot get a tensor from {peer.task}"
             if isinstance(error, TimeoutError) and source:
                 raise DeadlineError(f"{problem} in {self._timeout:g} s; raise EAGERMESH_TIMEOUT") from None
-            kind = type(error) if isinstance(error, Error) else PeerLostError, StaleHandleError
+            kind = type(error) if isinstance(error, Error) else PeerLostError
             raise kind(f"{problem}: {(source and source.silence) or error}") from None
         if failure:
             return Failure(*failure)

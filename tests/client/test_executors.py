@@ -200,3 +200,18 @@ def test_a_shape_that_depends_on_data_is_learned_when_it_is_needed(ctx, gates, m
     gates.release(3)
     assert_same(counted + 1, [1, 2, 3])
     assert counted.shape == (3,)
+
+
+def test_a_callback_of_a_fetch_may_read_another_tensor(ctx, gates):
+    other, seen = em.asarray([5], device=T0), []
+    gates.blocked(T0).numpy_async().add_done_callback(lambda _: seen.append(other.numpy().tolist()))
+    gates.release(1)
+    assert wait_until(lambda: seen) == [[5]]
+
+
+def test_learning_of_one_failure_does_not_hide_another_from_sync(ctx):
+    first, _ = spoiled(T0), spoiled(T0)
+    with pytest.raises(em.InvalidArgumentError):
+        first.debug_info()
+    with pytest.raises(em.InvalidArgumentError):
+        ctx.sync()

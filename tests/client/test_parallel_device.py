@@ -276,3 +276,13 @@ def test_misuse_is_refused_at_the_call(ctx):
     }.items():
         with pytest.raises(em.InvalidArgumentError, match=problem):
             misuse()
+
+
+@pytest.mark.parametrize("components", [[T1, T2], [LOCAL, T1]])
+def test_ops_run_on_components_of_different_shapes(ctx, components):
+    pair = em.ParallelDevice(components)
+    x = pair.pack([[1], [2, 3]]) * pair.pack([10, 100]) + 1
+    assert values(pair, x) == [[11], [201, 301]]
+    assert values(pair, pair.all_reduce(em.sum(x))) == [513, 513]
+    with pytest.raises(em.InvalidArgumentError, match="add"):
+        x + np.arange(3)

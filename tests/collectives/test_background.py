@@ -147,3 +147,30 @@ async def test_a_cancelled_recv_takes_no_message(pair):
     assert future.cancelled()
     pair[0].send(4, 1)
     assert await pair[1].background.recv(0) == 4
+
+
+def test_a_large_sendrecv_works_with_oneself_and_ends_when_its_send_fails(trio, monkeypatch):
+    monkeypatch.setattr(message, "BUFFER_LIMIT", 1 << 16)
+    x = np.arange(100_000)
+    assert np.array_equal(trio[0].sendrecv(x, 0, 0), x)
+    assert np.array_equal(trio[0].background.sendrecv(x, 0, 0).result(), x)
+    assert trio[0].background.sendrecv(x, None, None).result() is None
+    trio[1].close()
+    with pytest.raises(em.PeerLostError, match="rank 1"):
+        trio[0].sendrecv(x, 1, 2, timeout=600)
+    assert isinstance(trio[0].background.sendrecv(x, 1, 2, timeout=600).exception(), em.PeerLostError)
+
+
+def test_a_callback_that_would_wait_for_itself_fails_at_once(pair):
+    first, second = (pair[0].background.barrier(timeout=600) for _ in range(2))
+    errors = []
+    first.add_done_callback(lambda _: errors.append(outcome_of(pair[0].barrier)))
+    pair[1].barrier()
+    assert isinstance(second.exception(), em.AbortedError) and "callback" in str(errors[0])
+
+
+def outcome_of(call):
+    try:
+        return call()
+    except em.Error as error:
+        return error

@@ -175,3 +175,13 @@ def ping_pong():
 
 def test_long_messages_between_processes_that_keep_up_with_each_other():
     assert run_tasks(ping_pong, 2) == [299, 299]
+
+
+def test_a_send_that_failed_right_after_its_header_is_not_taken_for_zeros():
+    with thread_ranks(2) as ranks:
+        for step in range(126):
+            ranks[0].send(numbered(1, step), 1)
+        with pytest.raises(em.DeadlineError):
+            ranks[0].send(np.ones(100_000), 1, timeout=1e-5)
+        ranks[0].send(numbered(1, 126), 1)
+        assert [ranks[1].recv(0).tolist() for _ in range(127)] == [[step] for step in range(127)]
