@@ -116,6 +116,8 @@ class Context(StateMethods):
         membership = self._membership = join(server_def, startup_timeout)
         membership.group._on_close(self.close)
         membership.group._make_tensors_with(lambda array: Tensor(self._devices.local._put(array, borrowed=False)))
+        if membership.server:
+            self._devices.site = membership.server._site
         if membership.server_def and not self._devices.workers:
             self._terms = Terms(membership.token, timeout=self._devices.timeout)
             self._own_task = membership.server_def.task

@@ -12,15 +12,18 @@ from eagermesh.core import forking, settings
 from eagermesh.core.config import Config
 from eagermesh.core.devices import DeviceName, cpu_of
 from eagermesh.core.errors import Error, InvalidArgumentError, StaleHandleError
+from eagermesh.core.site import Site
 from eagermesh.server.eager_protocol import Failure
 
 _LOCALHOST = "/job:localhost/replica:0/task:0"
 _MAX_NAMES_SHOWN = 8
+_THIS_PROCESS = Site("this process")
 
 
 class DeviceSet:
     def __init__(self, context_id: str, config: Config) -> None:
         self.context_id, self.config = context_id, config
+        self.site = _THIS_PROCESS  # or its server's, if this process is a task
         self.extras: dict[str, Any] = {}  # what other parts of the client keep for this context
         self._locals = [LocalDevice(self, cpu_of(_LOCALHOST)._replace(number=n)) for n in range(config.device_count)]
         self._customs: list[Device] = []

@@ -15,11 +15,8 @@ from eagermesh.core.dtypes import Array
 from eagermesh.core.errors import AbortedError, DeadlineError
 from eagermesh.core.ops import RESOURCE, Op, Spec
 from eagermesh.core.running import explain, layout_of, start
-from eagermesh.core.site import Site
 
 log = logging.getLogger("eagermesh")
-
-_THIS_PROCESS = Site("this process")
 
 
 class LocalDevice(Device):
@@ -29,7 +26,7 @@ class LocalDevice(Device):
         values: list[Any] = [self._mirror(x) if isinstance(x, Handle) else x for x in operands]
         try:
             with np.errstate(all="ignore"):
-                results = start(op, _THIS_PROCESS, values, attrs)
+                results = start(op, self._owner.site, values, attrs)
             if isinstance(results, Future):
                 results = self._await(op, results)
         except Exception as error:

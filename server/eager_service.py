@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import grpc
 
 from eagermesh.core.errors import InvalidArgumentError, StaleHandleError
-from eagermesh.core.site import Site
 from eagermesh.protos import eager_pb2 as pb
 from eagermesh.protos import eager_pb2_grpc
 from eagermesh.server.admission import Call
@@ -29,7 +28,7 @@ class EagerService(eager_pb2_grpc.EagerServicer):
     def __init__(self, server: "Server") -> None:
         self._server = server
         self._task = server._task
-        self._site = Site(server._task)
+        self._site = server._site
         self._contexts: dict[str, WorkerContext] = {}
         self._expiries: dict[str, asyncio.TimerHandle] = {}
         server._endpoint.serve(OP_STREAM, partial(self._hand_over, WorkerContext.serve_ops))

@@ -14,6 +14,7 @@ from eagermesh.core.addresses import is_loopback, join_address, split_address
 from eagermesh.core.cluster import ServerDef
 from eagermesh.core.config import as_config, limit_threads
 from eagermesh.core.errors import AbortedError, ConfigError
+from eagermesh.core.site import Site
 from eagermesh.server.coordination import CoordinationService
 from eagermesh.server.eager_service import EagerService
 from eagermesh.server.listener import Listener, own_ip
@@ -115,6 +116,7 @@ class Server:
         self._card = Card(join_address(host, listener.port), self._endpoint.port, self._endpoint.incarnation)
         self._mesh = Mesh(self._endpoint, self._dialler, tunnels)
         self._address = self._card.address
+        self._site = Site(self._task)
         eager = EagerService(self)
         parts.callback(eager.close)
         parts.callback(self._mesh.close)

@@ -130,3 +130,17 @@ def call_from_a_signal_handler():
 def test_a_collective_inside_a_collective_is_refused_at_once():
     [[message], []] = run_tasks(call_from_a_signal_handler, 2)
     assert "in a signal handler, set a flag" in message
+
+
+def add_to_rank_0s_variable():
+    world = em.init()
+    total = em.Variable(0, shared_name="total", device=world.tasks[0])
+    total.assign_add(world.rank + 1)
+    world.barrier()
+    value = int(total)
+    world.barrier()
+    return value
+
+
+def test_a_task_and_its_peers_see_the_same_state_on_it():
+    assert run_tasks(add_to_rank_0s_variable, 2) == [3, 3]
