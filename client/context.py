@@ -4,7 +4,7 @@ import contextlib
 import os
 import secrets
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from types import TracebackType
 from typing import Any, Protocol, Self, TypeAlias
 
@@ -14,6 +14,7 @@ from eagermesh.client.device_set import DeviceSet
 from eagermesh.client.devices import Device
 from eagermesh.client.joining import Membership, join
 from eagermesh.client.lease import KEEP_ALIVE_SECS, Terms
+from eagermesh.client.op_stream import OpStream, Reply
 from eagermesh.client.remote_device import RemoteDevice
 from eagermesh.client.tensor import Tensor
 from eagermesh.collectives.group import Group
@@ -34,6 +35,7 @@ class RunningCluster(Protocol):
 
 
 ClusterLike: TypeAlias = ServerDef | ClusterSpec | Jobs | str | os.PathLike[str] | RunningCluster
+_Question: TypeAlias = tuple[RemoteDevice, OpStream, Reply]
 ConfigLike: TypeAlias = Config | Mapping[str, Any] | bytes | None
 
 
@@ -47,6 +49,7 @@ class Context(StateMethods):
         self._terms: Terms | None = None
         self._own_task: str | None = None
         self._changing = threading.Lock()
+        self._syncing: list[_Question] = []
         self._losses_reported: set[RemoteDevice] = set()
 
     @property
@@ -128,14 +131,19 @@ class Context(StateMethods):
     def sync(self) -> None:
         """Waits for all ops so far. Raises, once, if a worker was lost or an op failed since the last call."""
         self._devices.check()
-        losses, failures = [], []
-        for worker, answer in self._ask("sync", list(self._devices.workers.values())):
+        # Answers to a sync() that timed out or was interrupted count for this one.
+        self._syncing += self._request("sync", list(self._devices.workers.values()))
+        asked = list(self._syncing)
+        answers = self._await("sync", asked)
+        self._syncing = [question for question in self._syncing if question not in asked]
+        losses, failures = {}, []
+        for worker, answer in answers:
             if isinstance(answer, list):
                 failures.append(answer)
             elif answer and worker not in self._losses_reported:
-                losses.append((worker, answer))
-        self._losses_reported.update(worker for worker, _ in losses)
-        if found := [loss for _, loss in losses] + [Failure(*failure) for _, failure in sorted(failures)]:
+                losses[worker] = answer
+        self._losses_reported.update(losses)
+        if found := [*losses.values()] + [Failure(*failure) for _, failure in sorted(failures)]:
             error = found[0].error()
             for other in found[1:]:
                 error.add_note(f"also: {other.message}")
@@ -154,8 +162,9 @@ class Context(StateMethods):
             with contextlib.suppress(PeerLostError, StaleHandleError):
                 worker.open()
                 workers.append(worker)
-        list(self._ask("stats", workers))  # ends the pulls in progress, which delay the freeing of their sources
-        return {worker.task: answer for worker, answer in self._ask("stats", workers) if isinstance(answer, dict)}
+        # The first round ends the pulls in progress, which delay the freeing of their sources.
+        _, answers = (self._await("stats", self._request("stats", workers)) for _ in range(2))
+        return {worker.task: answer for worker, answer in answers if isinstance(answer, dict)}
 
     def close(self) -> None:
         """Frees its tensors without waiting for queued ops. In a forked child it does nothing."""
@@ -190,12 +199,17 @@ class Context(StateMethods):
         if self._devices.ended:
             raise AbortedError(f"make a new Context: {self._devices.ended()}")
 
-    def _ask(self, question: str, workers: list[RemoteDevice]) -> Iterator[tuple[RemoteDevice, Any]]:
+    @staticmethod
+    def _request(question: str, workers: list[RemoteDevice]) -> list[_Question]:
+        return [
+            (worker, worker.lease.stream, worker.lease.stream.request(question)) for worker in workers if worker.lease
+        ]
+
+    def _await(self, question: str, asked: list[_Question]) -> list[tuple[RemoteDevice, Any]]:
         """Each connected worker's answer, or the failure that ended its stream."""
-        streams = [(worker, worker.lease.stream) for worker in workers if worker.lease]
-        for worker, stream, reply in [(worker, stream, stream.request(question)) for worker, stream in streams]:
-            yield worker, stream.outcome(reply, f"{question}()")
+        answers = [(worker, stream.outcome(reply, f"{question}()")) for worker, stream, reply in asked]
         self._devices.check()
+        return answers
 
 
 def _others(cluster: ClusterSpec, own_task: str | None) -> dict[str, str]:

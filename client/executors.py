@@ -1,5 +1,6 @@
 """How a thread's ops are issued: whether calls wait, how much may be in flight, and what can be cancelled."""
 
+import itertools
 import sys
 import threading
 import weakref
@@ -14,6 +15,10 @@ if TYPE_CHECKING:
     from eagermesh.client.op_stream import OpStream
 
 MAX_IN_FLIGHT = 8192
+
+# Not id(), which a new executor could inherit from one whose ops are still blocked.
+_next_id = itertools.count(1).__next__
+_implicit_ids: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
 # The executors that this thread or asyncio task has entered, innermost last.
 entered: ContextVar[tuple["Executor", ...]] = ContextVar("eagermesh executors", default=())
@@ -32,15 +37,16 @@ class Executor:
     def __init__(self, asynchronous: bool = True, max_in_flight: int = MAX_IN_FLIGHT) -> None:
         if type(max_in_flight) is not int or max_in_flight < 1:
             raise InvalidArgumentError(f"max_in_flight must be a whole number from 1 up, not {max_in_flight!r}")
+        self._id = _next_id()
         self._asynchronous, self._max_in_flight = bool(asynchronous), max_in_flight
         self._streams: weakref.WeakSet[OpStream] = weakref.WeakSet()  # those that it has sent ops with effects
 
     def cancel(self) -> None:
         """From any thread: its ops that are blocked, or waiting behind one, give AbortedError. It stays usable."""
         for stream in list(self._streams):
-            stream.outbox.put(("cancel", id(self)))
+            stream.outbox.put(("cancel", self._id))
         for future, (executor, _) in list(blocked_here.items()):
-            if executor == id(self):
+            if executor == self._id:
                 future.cancel()
 
     def __enter__(self) -> Self:
@@ -57,10 +63,10 @@ class Executor:
 def current_id() -> int:
     """Outside any block, each thread and each asyncio task is an executor of its own."""
     if executors := entered.get():
-        return id(executors[-1])
+        return executors[-1]._id
     asyncio = sys.modules.get("asyncio")
     task = asyncio and asyncio._get_running_loop() and asyncio.current_task()
-    return id(task or threading.current_thread())
+    return _implicit_ids.setdefault(task or threading.current_thread(), _next_id())
 
 
 def wait_for(handle: "Handle") -> None:

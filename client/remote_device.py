@@ -171,7 +171,7 @@ class RemoteDevice(Device):
         return stream.wait(stream.request("describe", handle.id), "an op")
 
     def _mirror(self, stream: OpStream, handle: Handle) -> None:
-        home = handle.device
+        home, pull = handle.device, None
         is_here = any(sibling is home or sibling in handle.mirrors for sibling in self.siblings)
         source = home.open().member if isinstance(home, RemoteDevice) and not is_here else None
         # A custom device's own hook may issue ops, so it cannot run under the lock.
@@ -183,7 +183,15 @@ class RemoteDevice(Device):
                 stream.drop_with(handle, handle.id)
                 if source:
                     # Keeping the handle until the pull is over stops its home from freeing it first.
-                    stream.request("mirror", handle.id, encode_member(source), keep=handle)
+                    pull = stream.request("mirror", handle.id, encode_member(source), keep=handle)
                 elif array is not None:
                     stream.upload(handle.id, packed(array), borrowed=False)
             handle.mirrors += (self,)
+        if pull:
+            pull.add_done_callback(partial(self._forget_failed_mirror, handle))
+
+    def _forget_failed_mirror(self, handle: Handle, pull: Reply) -> None:
+        """The next op that needs it here pulls again."""
+        if pull.result() is True:
+            with self._owner.lock:
+                handle.mirrors = tuple(device for device in handle.mirrors if device not in self.siblings)

@@ -22,7 +22,7 @@ class CallFuture(Future[Any]):
         return asyncio.wrap_future(self).__await__()
 
     def cancel(self) -> bool:
-        if self.withdraw() and super().cancel():
+        if not self.done() and self.withdraw() and super().cancel():
             self.set_running_or_notify_cancel()
         return self.cancelled()
 

@@ -8,7 +8,14 @@ from typing import Any
 import numpy as np
 
 from eagermesh.core.dtypes import Array, dtype_code
-from eagermesh.core.errors import Error, InvalidArgumentError, MismatchError
+from eagermesh.core.errors import (
+    DeadlineError,
+    Error,
+    InvalidArgumentError,
+    MismatchError,
+    PeerLostError,
+    ResourceExhaustedError,
+)
 from eagermesh.core.ops import Op, run
 from eagermesh.core.ops_table import OPS
 from eagermesh.core.running import explain, layout_of, start
@@ -21,6 +28,7 @@ from eagermesh.server.eager_transfers import Puller
 
 # The client has compared the components' arguments, so these mean that another rank's input was spoiled.
 _REFUSALS = (InvalidArgumentError.__name__, MismatchError.__name__)
+_WORTH_RETRYING = (DeadlineError.__name__, PeerLostError.__name__, ResourceExhaustedError.__name__)
 _MOST_UNREPORTED = 1000
 
 
@@ -149,9 +157,13 @@ class Executor:
                 Failure.of(cause if isinstance(cause, Error) else explain(cause, "a pull", self._site.task)),
             )
 
-        job = Job([tensor_id], lambda _: self._puller.pull(member, tensor_id), fail)
+        # A peer may be inside a collective that waits here, and could not answer until this thread gets to it.
+        apart = any(isinstance(chain, tuple) for chain in self._parking.chains)
+        job = Job([tensor_id], lambda _: self._puller.pull(member, tensor_id, apart), fail)
         self._parking.submit(job, [])
-        self._parking.after([job.ended], lambda _: self._answer(request, None))
+        self._once_there(
+            tensor_id, lambda value: self._answer(request, isinstance(value, Failure) and value.kind in _WORTH_RETRYING)
+        )
 
     def _take_part(self, group_id: int, call: str, attrs: str, outputs: Sequence[int], values: list[Any]) -> list[Any]:
         results = self._groups.run(group_id, call, attrs, values)

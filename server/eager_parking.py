@@ -1,7 +1,7 @@
 """Ops that cannot run yet. They wait here, with those that depend on them, while the context's other ops go on."""
 
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -38,6 +38,11 @@ class Parking:
         self._deadlines: dict[Job, Deadline] = {}  # soonest first
         self._last: dict[Hashable, Job] = {}
         self._ready: deque[Callable[[], None]] = deque()
+
+    @property
+    def chains(self) -> Iterable[Hashable]:
+        """Those with a job that has not ended."""
+        return self._last.keys()
 
     def submit(self, job: Job, inputs: Sequence[Any]) -> None:
         job.results = [Pending() for _ in job.outputs]

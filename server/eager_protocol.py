@@ -15,7 +15,8 @@ On an op stream, each of the client's messages is a batch of instructions, which
     ["cancel", executor]                         ends its waiting ops with effects; null means every executor
     ["fetch", request, id]
     ["describe", request, id]                    answers shape, dtype and layout. A failure then counts as reported
-    ["mirror", request, id, member]              pulls a tensor from another worker, and stores it under the same id
+    ["mirror", request, id, member]              pulls a tensor from another worker, and stores it under the same id.
+                                                 Answers true if it failed in a way that another pull might not
     ["mark", request]                            answers when it is reached
     ["sync", request]                            answers [id, failure] for the first failure since the last, if any
     ["stats", request]

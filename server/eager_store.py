@@ -61,7 +61,7 @@ class Store:
                 while not self._sealed and not self._has(tensor_id, through_blocking):
                     waiting = f"another task has waited {deadline.elapsed:.0f} s for a tensor from {self._task}"
                     if deadline.expired:
-                        return Failure.of(DeadlineError(f"{waiting}; to wait longer, raise EAGERMESH_TIMEOUT"))
+                        return Failure.of(DeadlineError(f"{waiting}; to wait longer, raise op_timeout"))
                     if deadline.report_due():
                         log.warning("%s", waiting)
                     self._arrival.wait(deadline.remaining(1))

@@ -69,12 +69,14 @@ class Puller:
         self._lock = threading.Lock()
         self._interrupted = False
 
-    def pull(self, peer: Member, tensor_id: int) -> list[Array | Failure] | Future[list[Array | Failure]]:
+    def pull(
+        self, peer: Member, tensor_id: int, never_wait: bool
+    ) -> list[Array | Failure] | Future[list[Array | Failure]]:
         """What the peer holds, which may be a failure, or a future of it if its op is blocked there.
 
         Raises if the transfer itself fails.
         """
-        if (value := self._ask(peer, tensor_id, through_blocking=False)) is not None:
+        if not never_wait and (value := self._ask(peer, tensor_id, through_blocking=False)) is not None:
             return [value]
         # On a connection of its own, so that other pulls from this peer can pass it.
         apart = Puller(self._task, self._context_id, self._dialler, self._liveness, self._timeout)
@@ -113,7 +115,9 @@ class Puller:
                 source.close()
             problem = f"{self._task} cannot get a tensor from {peer.task}"
             if isinstance(error, TimeoutError) and source:
-                raise DeadlineError(f"{problem} in {self._timeout:g} s; raise EAGERMESH_TIMEOUT") from None
+                raise DeadlineError(
+                    f"{problem} in {self._timeout:g} s; raise op_timeout or EAGERMESH_TIMEOUT"
+                ) from None
             kind = type(error) if isinstance(error, Error) else PeerLostError
             raise kind(f"{problem}: {(source and source.silence) or error}") from None
         if failure:

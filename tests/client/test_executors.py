@@ -215,3 +215,37 @@ def test_learning_of_one_failure_does_not_hide_another_from_sync(ctx):
         first.debug_info()
     with pytest.raises(em.InvalidArgumentError):
         ctx.sync()
+
+
+def test_a_new_executor_does_not_wait_behind_a_finished_ones_op(ctx, gates):
+    for entry in range(20):
+        with em.Executor():
+            assert int(gates.record(T0, entry)) == entry
+            gates.blocked(T0)
+    waiting = gates.blocked(T0).numpy_async()
+    assert waiting.cancel() and waiting.cancel()
+
+
+def test_what_a_slow_kernel_made_time_out_works_afterwards(jobs, monkeypatch):
+    finish = threading.Event()
+    monkeypatch.setitem(OPS, "slow", Op("slow", lambda xp, x: finish.wait(20) and x, lambda op, specs, _: tuple(specs)))
+    with em.connect(jobs, config={"op_timeout": 0.3}) as ctx:
+        spoiled(T0)
+        x = em.ops.slow(em.asarray([7], device=T0))
+        moved = x.to_device(T1)
+        with pytest.raises(em.DeadlineError):
+            ctx.sync()
+        assert isinstance(moved.numpy_async().exception(), em.DeadlineError)
+        finish.set()
+        wait_until(lambda: not x.mirrors)
+        assert_same(x.to_device(T1), [7])
+        with pytest.raises(em.InvalidArgumentError, match="pow failed"):
+            ctx.sync()
+
+
+def test_a_collective_that_waits_for_a_blocked_op_does_not_deadlock_with_a_pull(ctx, gates):
+    pair, z = em.ParallelDevice([T0, T1]), em.asarray(1, device=T1)
+    total = pair.all_reduce(pair.pack([gates.blocked(T0), z]))
+    pulled = (z + 1).to_device(T0)
+    gates.release(10)
+    assert [int(each) for each in (*pair.unpack(total), pulled)] == [11, 11, 2]
