@@ -13,8 +13,8 @@ _HOMES = {
         "logical_and logical_not logical_or logical_xor maximum minimum multiply negative nextafter not_equal "
         "positive pow real reciprocal remainder round sign signbit sin sinh sqrt square subtract tan tanh trunc where"
     ),
-    "client.array_functions": ("asarray astype"),
-    "client.array_neural": ("einsum log_softmax one_hot relu softmax"),
+    "client.array_functions": "asarray astype",
+    "client.array_neural": "einsum log_softmax one_hot relu softmax",
     "client.array_reducing": (
         "all any argmax argmin count_nonzero cumulative_prod cumulative_sum diff max mean min prod std sum var"
     ),
@@ -22,10 +22,10 @@ _HOMES = {
         "broadcast_arrays broadcast_to concat expand_dims flip meshgrid moveaxis permute_dims repeat reshape roll "
         "squeeze stack take take_along_axis tile tril triu unstack"
     ),
-    "client.array_sorting": ("argsort nonzero searchsorted sort unique_all unique_counts unique_inverse unique_values"),
-    "client.constants": ("e inf nan newaxis pi"),
-    "client.inspection": ("__array_api_version__ __array_namespace_info__ can_cast finfo iinfo isdtype result_type"),
-    "client.linalg": ("matmul matrix_transpose tensordot vecdot"),
+    "client.array_sorting": "argsort nonzero searchsorted sort unique_all unique_counts unique_inverse unique_values",
+    "client.constants": "e inf nan newaxis pi",
+    "client.inspection": "__array_api_version__ __array_namespace_info__ can_cast finfo iinfo isdtype result_type",
+    "client.linalg": "matmul matrix_transpose tensordot vecdot",
     "client.connecting": "connect init",
     "client.context": "Context",
     "client.custom_device": "CustomDevice",

@@ -12,7 +12,7 @@ from eagermesh.core.ops import Shape
 from eagermesh.core.ops_rules import Axes
 
 
-def broadcast_to(x: Value, /, shape: Shape) -> Tensor:
+def broadcast_to(x: Value, /, shape: int | Shape) -> Tensor:
     return apply_op("broadcast_to", x, shape=shape)[0]
 
 

@@ -65,7 +65,7 @@ def finfo(type: Typed, /) -> FloatInfo:
     dtype = _dtype_of(type)
     if not isdtype(dtype, ("real floating", "complex floating")):
         raise InvalidArgumentError(f"finfo needs a floating dtype, not {dtype}")
-    info = ml_dtypes.finfo(dtype)
+    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     limits = float(info.eps), float(info.max), float(info.min), float(info.smallest_normal)
     return FloatInfo(info.bits, *limits, as_dtype(info.dtype))
 

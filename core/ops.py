@@ -63,21 +63,28 @@ class UnknownSpecError(Exception):
     """Asks the caller of `infer` to learn its operands' specs first."""
 
 
-# Array code catches these by their usual types.
-_REFUSALS = {
-    kind: type(
-        InvalidArgumentError.__name__, (InvalidArgumentError, kind), {"__module__": InvalidArgumentError.__module__}
-    )
-    for kind in (IndexError, TypeError, OverflowError, np.linalg.LinAlgError)
-}
+class _BadIndexError(InvalidArgumentError, IndexError):
+    pass
+
+
+class _BadTypeError(InvalidArgumentError, TypeError):
+    pass
+
+
+class _BadNumberError(InvalidArgumentError, OverflowError):
+    pass
+
+
+class _BadMatrixError(InvalidArgumentError, np.linalg.LinAlgError):
+    pass
 
 
 def refusal(cause: Exception, message: str) -> Error:
     """An InvalidArgumentError that an `except` clause meant for its cause also catches."""
-    kind: type[Error] = next(
-        (ours for usual, ours in _REFUSALS.items() if isinstance(cause, usual)), InvalidArgumentError
-    )
-    return kind(message)
+    for kind in (_BadIndexError, _BadTypeError, _BadNumberError, _BadMatrixError):
+        if isinstance(cause, kind.__bases__[1]):
+            return kind(message)
+    return InvalidArgumentError(message)
 
 
 def scalar_key(scalar: Scalar) -> Scalar:

@@ -1,5 +1,4 @@
 import ast
-import importlib
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +11,7 @@ import eagermesh as em
 def test_type_checkers_see_exactly_the_names_that_load():
     stub = ast.parse(Path(em.__file__).with_suffix(".pyi").read_text())
     declared = {
-        alias.asname: getattr(importlib.import_module(node.module), alias.name)
+        alias.asname: getattr(__import__(node.module, fromlist=[alias.name]), alias.name)
         for node in stub.body
         for alias in node.names
     }

@@ -1,5 +1,4 @@
-import inspect
-import itertools
+import contextlib
 import operator
 import warnings
 
@@ -11,51 +10,38 @@ from hypothesis.extra import numpy as np_st
 
 import eagermesh as em
 from eagermesh.core.dtypes import DTYPES
-from eagermesh.core.ops import Op
+from eagermesh.core.ops import Op, Spec, infer, run
+from eagermesh.core.ops_attrs import encode_attrs
 from eagermesh.core.ops_table import OPS
+from tests.op_cases import CASES, reference_for, setitem
 from tests.workers import LOCAL, T1, assert_same, cluster, ctx  # noqa: F401
 
-SCALARS = [True, 3, -2, 0.5, 1 - 2j]
-UNARY = [([(2, 3)], {}), ([()], {}), ([(0, 2)], {})]
-BINARY = [([(2, 3), (3,)], {}), ([(), ()], {}), ([(2, 3), (2,)], {})]
-BINARY += [(pair, {}) for scalar in SCALARS for pair in ([(3,), scalar], [scalar, (3,)])]
-REDUCING = [([(2, 3, 4)], {"axis": axis, "keepdims": keep}) for axis in (None, -1, (0, 2), 3) for keep in (False, True)]
-REDUCING += [([()], {}), ([(0, 2)], {"axis": 0}), ([(0, 2)], {"axis": 1})]
-KEYS = [(1,), (1, -1), (slice(None, None, -2), None), (..., slice(1, 9)), (), (5,), (0, 0, 0)]
+DTYPE_PAIRS = [*zip(DTYPES, DTYPES, strict=True), (em.int8, em.uint8), (em.int64, em.float32), (em.bool, em.int16)]
+REFUSALS = (ValueError, TypeError, IndexError, OverflowError, ZeroDivisionError)
+# These references do the same arithmetic in another order.
+ROUNDED = ("einsum", "log_softmax", "random_normal", "random_uniform", "softmax")
 
-# For each op, its operands (a tuple is an array's shape) and attributes. Some are ones that NumPy refuses.
-CASES = {
-    **dict.fromkeys(["abs", "exp", "identity", "log", "negative", "positive", "sqrt", "tanh"], UNARY),
-    **dict.fromkeys(["add", "divide", "maximum", "minimum", "multiply", "pow", "subtract"], BINARY),
-    **dict.fromkeys(["equal", "greater", "greater_equal", "less", "less_equal", "not_equal"], BINARY),
-    **dict.fromkeys(["argmax", "max", "mean", "min"], REDUCING),
-    "sum": [*REDUCING, ([(2, 3)], {"dtype": em.complex128})],
-    "where": [([(2, 1), (3,), other], {}) for other in [(2, 3), (2,), *SCALARS]],
-    "matmul": [
-        (list(shapes), {})
-        for shapes in itertools.product([(), (3,), (2, 3), (4, 1, 2, 3), (2, 0)], [(3,), (3, 2), (5, 3, 1), (0, 2)])
-    ],
-    "astype": [([(2, 3)], {"dtype": dtype}) for dtype in (em.bool, em.int64, em.bfloat16, em.complex64)],
-    "reshape": [([(2, 3)], {"shape": shape}) for shape in [(6,), (-1, 2), (1, 6, 1), (4,), (-1, -1)]],
-    "permute_dims": [([(2, 3, 4)], {"axes": axes}) for axes in [(2, 0, 1), (0, -1, 1), (0, 0, 1), (0, 1)]],
-    "concat": [([(2, 3), other], {"axis": axis}) for other in [(0, 3), (2, 1), (3,)] for axis in (0, -1, None, 2)],
-    "getitem": [([(4, 3)], {"key": key}) for key in KEYS],
-    "setitem": [([(4, 3), value], {"key": key}) for key in KEYS for value in [(), (3,), 1]],
-}
-
-
-def _setitem(x, value, key):
-    x = x.copy()
-    x[key] = value
-    return x
-
-
-REFERENCES = {
-    "identity": lambda x: x,
-    "astype": lambda x, dtype: x.astype(dtype),
-    "concat": lambda *xs, axis: np.concat(xs, axis=axis),
+# The ops whose public function does not take their operands and attributes as they are.
+FUNCTIONS = {
+    "arange": lambda start, **attrs: em.arange(start, **attrs),
+    "astype": lambda x, dtype: em.astype(x, dtype),
+    "concat": lambda *xs, axis: em.concat(xs, axis=axis),
+    "einsum": lambda *xs, subscripts: em.einsum(subscripts, *xs),
+    "eye": lambda shape, **attrs: em.eye(*shape, **attrs),
+    "fftfreq": lambda n, d: em.fft.fftfreq(n, d=d),
+    "full": lambda shape, value, dtype: em.full(shape, value, dtype=dtype),
     "getitem": lambda x, key: x[key],
-    "setitem": _setitem,
+    "identity": lambda x: em.ops.identity(x),
+    "linspace": lambda start, stop, **attrs: em.linspace(start, stop, **attrs),
+    "matrix_power": lambda x, n: em.linalg.matrix_power(x, n),
+    "matrix_rank": lambda x, rtol=None: em.linalg.matrix_rank(x, rtol=rtol),
+    "moveaxis": lambda x, source, destination: em.moveaxis(x, source, destination),
+    "pinv": lambda x, rtol=None: em.linalg.pinv(x, rtol=rtol),
+    "repeat": lambda x, repeats, axis: em.repeat(x, repeats, axis=axis),
+    "rfftfreq": lambda n, d: em.fft.rfftfreq(n, d=d),
+    "setitem": lambda x, value, key: x.__setitem__(key, value) or x,
+    "stack": lambda *xs, axis: em.stack(xs, axis=axis),
+    "tile": lambda x, repetitions: em.tile(x, repetitions),
 }
 
 
@@ -68,43 +54,106 @@ def device(request, ctx):  # noqa: F811
 def sample(rng, shape, dtype):
     values = rng.permutation(int(np.prod(shape))).reshape(shape)
     if dtype.kind == "b":
-        return np.asarray(values % 2 == 0)
-    if dtype.kind in "iu":
-        return values.astype(dtype)
-    return np.asarray(values * (0.75 + 0.5j if dtype.kind == "c" else 0.75) - 1).astype(dtype)
+        values = values % 2 == 0
+    elif dtype.kind not in "iu":
+        values = values * (0.75 + 0.5j if dtype.kind == "c" else 0.75) - 1
+    array = np.asarray(values).astype(dtype)
+    array.flags.writeable = False  # so that a kernel that writes to an operand fails
+    return array
 
 
-def test_every_op_follows_numpy(device):
-    assert CASES.keys() == OPS.keys()
+def trials(name, dtype_pairs):
+    """Operands, attributes, and NumPy's outputs or else its error."""
     rng = np.random.default_rng(0)
-    dtype_pairs = [*zip(DTYPES, DTYPES, strict=True), (em.int8, em.uint8), (em.int64, em.float32), (em.bool, em.int16)]
-    for name, cases in CASES.items():
-        results = []
-        for (operands, attrs), dtypes in itertools.product(cases, dtype_pairs):
+    for operands, attrs in CASES[name]:
+        for dtypes in dtype_pairs if operands else dtype_pairs[:1]:
             arrays = [sample(rng, x, dtypes[i % 2]) if type(x) is tuple else x for i, x in enumerate(operands)]
-            tensors = [em.asarray(x) if isinstance(x, np.ndarray) else x for x in arrays]
             try:
-                expected = (REFERENCES.get(name) or getattr(np, name))(*arrays, **attrs)
-            except (ValueError, TypeError, IndexError, OverflowError):
-                with pytest.raises(em.InvalidArgumentError, match=name):
-                    getattr(em.ops, name)(*tensors, **attrs)
+                expected = reference_for(name)(*arrays, **attrs)
+            except REFUSALS as error:
+                yield arrays, attrs, error
             else:
-                results.append((getattr(em.ops, name)(*tensors, **attrs), expected))
-        assert results
-        for result, expected in results:
-            assert result.device == device
-            assert_same(result, expected)
+                yield arrays, attrs, list(map(np.asarray, expected if isinstance(expected, tuple) else [expected]))
 
 
-def test_each_function_runs_its_own_op(device):
-    x, y = np.array([[1.5, 2.0], [7.0, 4.0]]), np.array([[3.0, 2.0], [0.5, 6.0]])
-    special = {"astype": (x, em.int8), "concat": ([x, y],), "permute_dims": (x, (1, 0)), "reshape": (x, (4,))}
-    special["where"] = (x > y, x, y)
-    for name in OPS.keys() - {"identity", "getitem", "setitem"}:
-        function = getattr(em, name)
-        arguments = special.get(name) or ((x, y) if "x2" in inspect.signature(function).parameters else (x,))
-        options = {"axis": 1, "keepdims": True} if name in ("argmax", "max", "mean", "min", "sum") else {}
-        assert_same(function(*arguments, **options), getattr(np, name)(*arguments, **options))
+def assert_equal_outputs(name, outputs, expected):
+    for output, wanted in zip(outputs, expected, strict=True):
+        assert (output.shape, output.dtype) == (wanted.shape, wanted.dtype)
+        if name in ROUNDED and em.isdtype(wanted.dtype, ("real floating", "complex floating")):
+            np.testing.assert_allclose(output.astype(complex), wanted.astype(complex), 8 * em.finfo(wanted).eps)
+        else:
+            assert output.tobytes() == wanted.tobytes() or np.array_equal(output, wanted, equal_nan=True)
+
+
+def test_every_built_in_op_has_cases():
+    built_in = {
+        name for name, op in OPS.items() if not op.has_effects and op.kernel.__module__ != "eagermesh.core.ops_user"
+    }
+    assert CASES.keys() == built_in
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", CASES)
+def test_rule_and_kernel_follow_numpy_for_every_dtype(name):
+    accepted = 0
+    for arrays, attrs, expected in trials(name, DTYPE_PAIRS):
+        op, text = OPS[name], encode_attrs(attrs)
+        described = [Spec(x.shape, x.dtype) if isinstance(x, np.ndarray) else x for x in arrays]
+        if isinstance(expected, Exception):
+            if "Singular" not in str(expected):  # which only a kernel can see
+                with pytest.raises(em.InvalidArgumentError, match=name):
+                    infer(op, text, *described)
+            continue
+        accepted += 1
+        assert_equal_outputs(name, run(op, np, arrays, text), expected)
+        for spec, wanted in zip(infer(op, text, *described), expected, strict=True):
+            assert spec.dtype == wanted.dtype
+            assert all(n in (m, None) for n, m in zip(spec.shape, wanted.shape, strict=True))
+            assert spec.is_known or name.startswith(("nonzero", "repeat", "unique"))
+    assert accepted
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_each_function_runs_its_op_on_a_worker(ctx):  # noqa: F811
+    queued = []
+    for name in CASES:
+        public = name.removeprefix("random_")
+        homes = [home for home in (em.linalg, em.fft, em.random, em) if hasattr(home, public)]
+        function = FUNCTIONS.get(name) or getattr(homes[0], public)
+        dtypes = [(em.float32, em.float64), (em.int16, em.int8)]
+        for arrays, attrs, expected in trials(name, dtypes):
+            if not isinstance(expected, Exception):
+                with em.device(T1):
+                    result = function(*(em.asarray(x) if isinstance(x, np.ndarray) else x for x in arrays), **attrs)
+                queued.append((name, result if isinstance(result, tuple) else [result], expected))
+    assert {name for name, _, _ in queued} == CASES.keys()
+    for name, tensors, expected in queued:
+        assert [(x.device, x.shape, x.dtype) for x in tensors] == [(T1, x.shape, x.dtype) for x in expected]
+        assert_equal_outputs(name, [x.numpy() for x in tensors], expected)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_no_request_reaches_out():
+    """A worker runs kernels without their rules."""
+    for name in CASES:
+        arrays, attrs, expected = next(x for x in trials(name, DTYPE_PAIRS) if not isinstance(x[2], Exception))
+        with pytest.raises(TypeError):
+            run(OPS[name], np, arrays, encode_attrs(attrs | {"out": None}))
+        extra = np.ones_like(expected[0])
+        with contextlib.suppress(*REFUSALS):
+            run(OPS[name], np, [*arrays, extra], encode_attrs(attrs))
+        assert (extra == 1).all()
+
+
+@pytest.mark.parametrize("name", ["floordiv", "mod", "and_", "or_", "xor", "lshift", "rshift"])
+def test_integer_operators_work_on_either_side_and_in_place(device, name):
+    apply, update = getattr(operator, name), getattr(operator, "i" + name.rstrip("_"))
+    x, y = np.array([13, 6, 5], "i2"), np.array([3, 2, 7], "i2")
+    for other in (y, 3):
+        assert_same(apply(em.asarray(x), other), apply(x, other))
+        assert_same(apply(other, em.asarray(x)), apply(other, x))
+        assert_same(update(em.asarray(x), other), apply(x, other))
+    assert_same(~em.asarray(x), ~x)
 
 
 @pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "pow", "matmul", "lt", "le", "gt", "ge", "eq", "ne"])
@@ -144,16 +193,39 @@ def test_basic_indexing_follows_numpy(device):
         assert_same(tensor[key], x[key])
         changed = em.asarray(tensor, copy=True)
         changed[key] = value
-        assert_same(changed, _setitem(x, value, key))
+        assert_same(changed, setitem(x, value, key))
 
     check()
     assert_same(tensor[np.int64(1), np.int8(1) :], x[1, 1:])
 
 
-@pytest.mark.parametrize("key", [[0, 1], ([0], [1]), True, 1.0, "a", np.array([0, 1]), slice(0.5)])
-def test_other_indices_are_refused(key):
+@pytest.mark.filterwarnings("ignore")
+def test_arrays_and_masks_index_as_in_numpy(ctx):  # noqa: F811
+    x = np.arange(24).reshape(2, 3, 4)
+    parts = [1, -1, slice(1, None), None, ..., True, [], [1, 0], np.array([[0], [1]], "u1"), np.array(1)]
+    parts += [np.array([True, False]), np.array([True, False, True]), x[:, :, 0] % 8 == 0]
+    rng, tensor, accepted = np.random.default_rng(0), em.asarray(x, device=T1), 0
+    for _ in range(400):
+        key = tuple(parts[i] for i in rng.integers(len(parts), size=rng.integers(1, 5)))
+        ours = tuple(em.asarray(part, device=T1) if isinstance(part, np.ndarray) else part for part in key)
+        try:
+            expected = x[key]
+        except IndexError:
+            with pytest.raises(em.InvalidArgumentError):
+                tensor[ours].numpy()
+            continue
+        accepted += 1
+        assert_same(tensor[ours], expected)
+        changed = em.asarray(tensor, copy=True)
+        changed[ours] = -expected
+        assert_same(changed, setitem(x, -expected, key))
+    assert accepted > 100
+
+
+@pytest.mark.parametrize("key", [1.0, "a", "operand", [0.5], np.ones(2), slice(0.5), [True], ([0, 1], [0, 1, 1])])
+def test_other_indices_are_refused_at_the_call(ctx, key):  # noqa: F811
     with pytest.raises(em.InvalidArgumentError):
-        em.asarray(np.eye(2))[key]
+        em.asarray(np.eye(2), device=T1)[key]
 
 
 def test_errors_name_the_op_and_its_operands():
