@@ -7,8 +7,8 @@ import time
 from dataclasses import dataclass
 
 from eagermesh.client.environment import Rendezvous, describe_job
-from eagermesh.collectives.endpoint import Card
 from eagermesh.collectives.group import Group
+from eagermesh.collectives.links.endpoint import Card
 from eagermesh.collectives.mesh import Member, solo_group
 from eagermesh.core import settings
 from eagermesh.core.addresses import join_address, split_address

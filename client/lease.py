@@ -8,8 +8,8 @@ from typing import Any, cast
 import grpc
 
 from eagermesh.client.op_stream import OpStream
-from eagermesh.collectives.dialler import Dialler
-from eagermesh.collectives.endpoint import Card
+from eagermesh.collectives.links.dialler import Dialler
+from eagermesh.collectives.links.endpoint import Card
 from eagermesh.collectives.mesh import Member
 from eagermesh.core import settings
 from eagermesh.core.deadline import Deadline

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from eagermesh.collectives import arithmetic
-from eagermesh.collectives.teams import leaf_depths
+from eagermesh.collectives.algorithms import arithmetic
+from eagermesh.collectives.algorithms.teams import leaf_depths
 from eagermesh.core.dtypes import Array, packed
 from eagermesh.core.errors import InvalidArgumentError
 from eagermesh.core.ops import Spec

@@ -13,7 +13,7 @@ from eagermesh.client.dispatch import host_array
 from eagermesh.client.remote_device import RemoteDevice
 from eagermesh.client.tensor import Tensor
 from eagermesh.client.worker_group import WorkerGroup
-from eagermesh.collectives.values import checked_rank
+from eagermesh.collectives.calls.values import checked_rank
 from eagermesh.core.dtypes import DType, packed
 from eagermesh.core.errors import InvalidArgumentError
 from eagermesh.core.ops import SCALAR_TYPES, Scalar

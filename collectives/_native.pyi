@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from eagermesh.collectives.opening import Leg
+from eagermesh.collectives.algorithms.opening import Leg
 from eagermesh.core.dtypes import Array, DType
 
 RING_HEAD_BYTES: int

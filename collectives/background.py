@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from eagermesh.collectives.calls import Collectives
 from eagermesh.collectives.futures import CallFuture
+from eagermesh.collectives.interface import Collectives
+from eagermesh.collectives.messages.post import ANY
 from eagermesh.collectives.participant import Participant
-from eagermesh.collectives.post import ANY
 
 
 class Background(Collectives):

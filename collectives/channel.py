@@ -9,11 +9,12 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
-from eagermesh.collectives import backend, opening
+from eagermesh.collectives.algorithms import opening
+from eagermesh.collectives.calls.session import Kind, Session
+from eagermesh.collectives.calls.signature import Signature
+from eagermesh.collectives.engines import backend
 from eagermesh.collectives.futures import Errands
 from eagermesh.collectives.seat import Seat
-from eagermesh.collectives.session import Kind, Session
-from eagermesh.collectives.signature import Signature
 from eagermesh.collectives.standing import Standing
 from eagermesh.core.deadline import Deadline, checked_seconds
 from eagermesh.core.errors import AbortedError, DeadlineError, Error, InvalidArgumentError, PeerLostError

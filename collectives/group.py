@@ -10,12 +10,12 @@ import numpy as np
 import numpy.typing as npt
 
 from eagermesh.collectives.background import Background
-from eagermesh.collectives.calls import Collectives
+from eagermesh.collectives.calls.session import Session
+from eagermesh.collectives.calls.values import TensorFactory
+from eagermesh.collectives.interface import Collectives
+from eagermesh.collectives.messages.post import ANY
 from eagermesh.collectives.participant import Participant
-from eagermesh.collectives.post import ANY
 from eagermesh.collectives.seat import Seat
-from eagermesh.collectives.session import Session
-from eagermesh.collectives.values import TensorFactory
 from eagermesh.core.deadline import checked_seconds
 from eagermesh.core.dtypes import DTYPES, Array, as_dtype
 from eagermesh.core.errors import InvalidArgumentError

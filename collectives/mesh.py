@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from eagermesh.collectives import backend
-from eagermesh.collectives.arena import Arena
-from eagermesh.collectives.dialler import Dialler
-from eagermesh.collectives.endpoint import Card, Endpoint
+from eagermesh.collectives.algorithms.topology import Limits, Topology
+from eagermesh.collectives.engines import backend
 from eagermesh.collectives.group import Group
-from eagermesh.collectives.linker import Lanes, Linker
-from eagermesh.collectives.liveness import Liveness
+from eagermesh.collectives.links.arena import Arena
+from eagermesh.collectives.links.dialler import Dialler
+from eagermesh.collectives.links.endpoint import Card, Endpoint
+from eagermesh.collectives.links.linker import Lanes, Linker
+from eagermesh.collectives.links.liveness import Liveness
+from eagermesh.collectives.links.switchboard import Switchboard
 from eagermesh.collectives.monitor import Monitor
 from eagermesh.collectives.roster import Ending, Roster, aborted
 from eagermesh.collectives.seat import PartFormer, Seat
 from eagermesh.collectives.survey import Survey, survey
-from eagermesh.collectives.switchboard import Switchboard
-from eagermesh.collectives.topology import Limits, Topology
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.errors import Error
 

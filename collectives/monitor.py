@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from eagermesh.collectives.agenda import Agenda
+from eagermesh.collectives.links.wire import Alarm, encode_note, is_local, local_pid, read_note
 from eagermesh.collectives.roster import Ending, Roster
-from eagermesh.collectives.wire import Alarm, encode_note, is_local, local_pid, read_note
 
 _NOTICE_SECS = 5.0
 

@@ -8,11 +8,11 @@ from functools import partial
 from multiprocessing.util import Finalize
 from typing import Any
 
-from eagermesh.collectives import backend
 from eagermesh.collectives.channel import Channel, Request, is_name
+from eagermesh.collectives.engines import backend
 from eagermesh.collectives.futures import CallFuture, Errands
+from eagermesh.collectives.messages.post import Post
 from eagermesh.collectives.named_calls import NamedCalls
-from eagermesh.collectives.post import Post
 from eagermesh.collectives.roster import Ending, aborted
 from eagermesh.collectives.seat import Seat
 from eagermesh.collectives.standing import Standing

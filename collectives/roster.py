@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from eagermesh.collectives.signature import name_ranks
+from eagermesh.collectives.calls.signature import name_ranks
 from eagermesh.core.errors import AbortedError, Error, PeerLostError, error_from_name, error_name
 
 # A rank may die right after finishing a call, and the others can still finish it among themselves.

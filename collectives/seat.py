@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from eagermesh.collectives.arena import Arena
-from eagermesh.collectives.linker import Lanes
+from eagermesh.collectives.links.arena import Arena
+from eagermesh.collectives.links.linker import Lanes
 from eagermesh.collectives.monitor import Monitor
 from eagermesh.collectives.roster import Roster
 from eagermesh.collectives.survey import Survey

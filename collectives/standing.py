@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from eagermesh.collectives.calls.values import TensorFactory
 from eagermesh.collectives.roster import Ending
 from eagermesh.collectives.seat import Seat
-from eagermesh.collectives.values import TensorFactory
 from eagermesh.core import forking
 from eagermesh.core.deadline import Deadline, checked_seconds
 from eagermesh.core.errors import Error

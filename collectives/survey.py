@@ -8,10 +8,10 @@ import socket
 from pathlib import Path
 from typing import NamedTuple
 
-from eagermesh.collectives.linker import POLL_SECS, TITLE, Lanes, Linker
+from eagermesh.collectives.algorithms.topology import Limits, Topology
+from eagermesh.collectives.calls.signature import name_ranks
+from eagermesh.collectives.links.linker import POLL_SECS, TITLE, Lanes, Linker
 from eagermesh.collectives.monitor import Monitor
-from eagermesh.collectives.signature import name_ranks
-from eagermesh.collectives.topology import Limits, Topology
 from eagermesh.core.deadline import Deadline
 
 log = logging.getLogger("eagermesh")

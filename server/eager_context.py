@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from eagermesh.collectives import backend
+from eagermesh.collectives.engines import backend
 from eagermesh.core.dtypes import Array
 from eagermesh.core.errors import InvalidArgumentError
 from eagermesh.core.site import Site

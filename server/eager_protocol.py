@@ -37,7 +37,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from eagermesh.collectives.endpoint import Card
+from eagermesh.collectives.links.endpoint import Card
 from eagermesh.collectives.mesh import Member
 from eagermesh.core.dtypes import Array, bytes_of, dtype_code, dtype_from_code, packed
 from eagermesh.core.errors import Error, InvalidArgumentError, ResourceExhaustedError, error_from_name, error_name

@@ -5,8 +5,8 @@ import socket
 import threading
 from concurrent.futures import Future
 
-from eagermesh.collectives.dialler import Dialler
-from eagermesh.collectives.liveness import Liveness
+from eagermesh.collectives.links.dialler import Dialler
+from eagermesh.collectives.links.liveness import Liveness
 from eagermesh.collectives.mesh import Member
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.dtypes import Array

@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from eagermesh.collectives.endpoint import Card
+from eagermesh.collectives.links.endpoint import Card
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.errors import Error
 from eagermesh.protos import liveness_pb2 as pb

@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from eagermesh.collectives.endpoint import Card
+from eagermesh.collectives.links.endpoint import Card
 from eagermesh.core.addresses import split_address
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.errors import AuthError, ConfigError, DeadlineError, Error, error_from_name

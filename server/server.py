@@ -6,8 +6,8 @@ import logging
 import threading
 from typing import Self
 
-from eagermesh.collectives.dialler import Dialler
-from eagermesh.collectives.endpoint import Card, Endpoint
+from eagermesh.collectives.links.dialler import Dialler
+from eagermesh.collectives.links.endpoint import Card, Endpoint
 from eagermesh.collectives.mesh import Mesh
 from eagermesh.core import forking, settings
 from eagermesh.core.addresses import is_loopback, join_address, split_address

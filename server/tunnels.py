@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Self
 
 import grpc
 
-from eagermesh.collectives.endpoint import Card, Endpoint
-from eagermesh.collectives.wire import TunnelSocket
+from eagermesh.collectives.links.endpoint import Card, Endpoint
+from eagermesh.collectives.links.wire import TunnelSocket
 from eagermesh.core import forking, settings
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.errors import AbortedError, Error

@@ -4,10 +4,10 @@ import contextlib
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 
-from eagermesh.collectives.dialler import Dialler
-from eagermesh.collectives.endpoint import Card, Endpoint
+from eagermesh.collectives.algorithms.topology import Limits
+from eagermesh.collectives.links.dialler import Dialler
+from eagermesh.collectives.links.endpoint import Card, Endpoint
 from eagermesh.collectives.mesh import Member, Mesh
-from eagermesh.collectives.topology import Limits
 from eagermesh.core.deadline import Deadline
 
 # With these, arrays of a few hundred bytes are cut into many chunks, and groups of three count as large.

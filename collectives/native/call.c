@@ -115,7 +115,8 @@ static int read_plan(Plan *plan, PyObject *words, const Arithmetic *arithmetic, 
     int *latest = PyMem_Calloc(2 * arithmetic->ranks, sizeof(int));
     if (!plan->steps || !latest)
         PyErr_NoMemory();
-    else if (count < OUTLINE_WORDS || !read_steps(plan, first + OUTLINE_WORDS, first + count, arithmetic, direct, latest))
+    else if (count < OUTLINE_WORDS ||
+             !read_steps(plan, first + OUTLINE_WORDS, first + count, arithmetic, direct, latest))
         PyErr_Format(PyExc_ValueError, "step %d of the plan is malformed", plan->count);
     else if (!read_outline(plan, (const Outline *)first))
         PyErr_Format(PyExc_ValueError, "the outline of the plan is malformed");

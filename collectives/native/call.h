@@ -1,4 +1,5 @@
-/* A prepared collective: its signature and its plans. collectives/plan.py defines the words and the encoding. */
+/* A prepared collective: its signature and its plans.
+ * collectives/algorithms/plan.py defines the words and the encoding. */
 #pragma once
 #include "reduce.h"
 

@@ -1,4 +1,5 @@
-/* Many small arrays as one. collectives/fusion.py has the same four functions in Python, and says what they do. */
+/* Many small arrays as one.
+ * collectives/calls/fusion.py has the same four functions in Python, and says what they do. */
 #include "common.h"
 
 PyObject *describe_arrays(PyObject *module, PyObject *args)

@@ -72,7 +72,10 @@ extern PyTypeObject LaneType;
 
 static inline size_t half_segment(size_t ring_bytes) { return RING_HEAD_BYTES + 2 * ring_bytes; }
 
-static inline char *window_of(const Lane *lane, Ring *ring) { return (char *)ring + RING_HEAD_BYTES + lane->ring_bytes; }
+static inline char *window_of(const Lane *lane, Ring *ring)
+{
+    return (char *)ring + RING_HEAD_BYTES + lane->ring_bytes;
+}
 
 /* These never block. They return the bytes moved, and set `ended` when no more can be. */
 size_t lane_write(Lane *lane, const struct iovec *parts, int count, size_t skip);

@@ -1,4 +1,4 @@
-/* What send and recv need of a lane. collectives/message.py defines the format. */
+/* What send and recv need of a lane. collectives/messages/message.py defines the format. */
 #include "wait.h"
 
 #define MOST_PARTS 4

@@ -49,8 +49,10 @@ static Offer *next_offer(Lane *lane)
 static bool take_piece(Lane *lane, Offer *offer, uint64_t taken, char *into, size_t size)
 {
     struct iovec here = {into, size}, there = {(char *)(uintptr_t)offer->address + taken, size};
-    bool pulled = lane->pid && process_vm_readv(lane->pid, &here, 1, &there, 1, 0) == (ssize_t)size && writer_lives(lane);
-    bool moved = atomic_compare_exchange_strong(&offer->taken, &taken, pulled ? taken + size : taken | WITHDRAWN | UNREACHABLE);
+    bool pulled = lane->pid && process_vm_readv(lane->pid, &here, 1, &there, 1, 0) == (ssize_t)size &&
+                  writer_lives(lane);
+    uint64_t next = pulled ? taken + size : taken | WITHDRAWN | UNREACHABLE;
+    bool moved = atomic_compare_exchange_strong(&offer->taken, &taken, next);
     wake_writer(lane);
     return pulled && moved;
 }

@@ -95,7 +95,8 @@ static bool run_round(Engine *engine, Leg *first, Leg *end)
             if (leg->finished < leg->count)
                 moved += (leg->sends ? send_records : receive_records)(engine, leg);
             if (leg->finished < leg->count)
-                engine->needs[need_count++] = (Need){engine->lanes[leg->peer], leg->peer, leg->sends ? POLLOUT : POLLIN};
+                engine->needs[need_count++] =
+                    (Need){engine->lanes[leg->peer], leg->peer, leg->sends ? POLLOUT : POLLIN};
         }
         if (engine->fault)
             return false;

@@ -1,4 +1,4 @@
-/* The arithmetic of reductions. collectives/arithmetic.py gives the same bits in NumPy. */
+/* The arithmetic of reductions. collectives/algorithms/arithmetic.py gives the same bits in NumPy. */
 #pragma once
 #include "common.h"
 

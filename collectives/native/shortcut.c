@@ -44,7 +44,8 @@ static bool read_form(const Engine *engine, PyObject *value, Form *form)
         return false;
     *form = (Form){PyArray_DESCR(first), PyArray_NDIM(first), PyArray_DIMS(first), form->listed};
     for (int i = 1; form->listed && i < engine->size; i++)
-        if (!is_packed(items[i]) || !has_form((PyArrayObject *)items[i], form->dtype->type_num, form->ndim, form->shape))
+        if (!is_packed(items[i]) ||
+            !has_form((PyArrayObject *)items[i], form->dtype->type_num, form->ndim, form->shape))
             return false;
     return true;
 }

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import eagermesh as em
-from eagermesh.collectives import message
+from eagermesh.collectives.messages import message
 from tests.processes import wait_until
 
 

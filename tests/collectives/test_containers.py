@@ -58,7 +58,7 @@ def test_broadcast_fills_in_for_ranks_that_pass_none(trio):
 
 
 def test_many_small_arrays_take_few_transfers_and_keep_their_order_of_addition(transport, monkeypatch):
-    from eagermesh.collectives.session import Session
+    from eagermesh.collectives.calls.session import Session
 
     exchanges, exchange = [], Session.exchange
     monkeypatch.setattr(Session, "exchange", lambda *args: exchanges.append(1) or exchange(*args))

@@ -11,9 +11,9 @@ import sys
 import pytest
 
 import eagermesh as em
-from eagermesh.collectives import sharing
-from eagermesh.collectives.dialler import Dialler
-from eagermesh.collectives.endpoint import Card, Endpoint
+from eagermesh.collectives.links import sharing
+from eagermesh.collectives.links.dialler import Dialler
+from eagermesh.collectives.links.endpoint import Card, Endpoint
 from eagermesh.core.deadline import Deadline
 from tests.exercises import exercise
 from tests.groups import thread_ranks

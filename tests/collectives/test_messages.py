@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import eagermesh as em
-from eagermesh.collectives import message
+from eagermesh.collectives.messages import message
 from tests.groups import thread_ranks
 from tests.processes import run_tasks
 from tests.reference import assert_same_bits

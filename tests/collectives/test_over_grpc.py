@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import eagermesh as em
-from eagermesh.collectives import dialler
+from eagermesh.collectives.links import dialler
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.dtypes import DTYPES
 from tests.exercises import exercise, reduce_until_lost

@@ -6,12 +6,12 @@ from collections import Counter, defaultdict, deque
 import numpy as np
 import pytest
 
-from eagermesh.collectives import arithmetic, broadcasting, exchanging, reducing
-from eagermesh.collectives.choice import Algorithm, choose
-from eagermesh.collectives.opening import legs_of
-from eagermesh.collectives.pipeline import Elements
-from eagermesh.collectives.plan import Action, Space
-from eagermesh.collectives.topology import Limits, Topology
+from eagermesh.collectives.algorithms import arithmetic, broadcasting, exchanging, reducing
+from eagermesh.collectives.algorithms.choice import Algorithm, choose
+from eagermesh.collectives.algorithms.opening import legs_of
+from eagermesh.collectives.algorithms.pipeline import Elements
+from eagermesh.collectives.algorithms.plan import Action, Space
+from eagermesh.collectives.algorithms.topology import Limits, Topology
 from tests.groups import TINY
 from tests.reference import assert_same_bits, awkward_values, reduced
 

@@ -8,8 +8,8 @@ import time
 import numpy as np
 import pytest
 
-from eagermesh.collectives import arithmetic
-from eagermesh.collectives.teams import leaf_depths
+from eagermesh.collectives.algorithms import arithmetic
+from eagermesh.collectives.algorithms.teams import leaf_depths
 from eagermesh.core.dtypes import DTYPES, bfloat16
 from tests.groups import TINY, thread_ranks
 from tests.reference import OPS, assert_same_bits, awkward_values, reduced

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import eagermesh as em
-from eagermesh.collectives import sharing
+from eagermesh.collectives.links import sharing
 from tests import hosts
 from tests.processes import run_tasks, start_tasks, wait_until
 from tests.reference import assert_same_bits, reduced

@@ -8,7 +8,7 @@ import signal
 import socket
 import time
 
-from eagermesh.collectives.endpoint import Card
+from eagermesh.collectives.links.endpoint import Card
 from eagermesh.server import channels, event_loop
 from eagermesh.server.liveness import Watcher
 from tests.processes import start_tasks, wait_until

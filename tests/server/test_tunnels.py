@@ -13,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import eagermesh as em
-from eagermesh.collectives.dialler import Dialler
-from eagermesh.collectives.endpoint import Card
-from eagermesh.collectives.wire import TunnelSocket
+from eagermesh.collectives.links.dialler import Dialler
+from eagermesh.collectives.links.endpoint import Card
+from eagermesh.collectives.links.wire import TunnelSocket
 from eagermesh.core.deadline import Deadline
 from eagermesh.server.pump import WINDOW_BYTES
 from eagermesh.server.tunnels import Tunnels

@@ -1,0 +1,1 @@
+"""Pure functions from a group's topology to one rank's plan."""

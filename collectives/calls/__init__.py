@@ -1,0 +1,1 @@
+"""Each collective's checks, signature and results."""

@@ -1,0 +1,130 @@
+"""broadcast and broadcast_object. See `session.Kind` for the form of a call."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from eagermesh.collectives.algorithms import broadcasting
+from eagermesh.collectives.algorithms.choice import Algorithm, choose
+from eagermesh.collectives.calls import objects
+from eagermesh.collectives.calls.containers import CONTAINERS, flatten, rebuild
+from eagermesh.collectives.calls.fused_call import Leaves, Results, Transfer, run_buckets
+from eagermesh.collectives.calls.session import OPENING_ONLY, Method, Session, Statement
+from eagermesh.collectives.calls.signature import Signature
+from eagermesh.collectives.calls.values import Flavour, Result, checked_rank, take
+from eagermesh.collectives.engines import backend
+from eagermesh.core.dtypes import Array
+from eagermesh.core.errors import InvalidArgumentError
+
+
+def broadcast(session: Session, root: int, x: Any, out: Any) -> Any:
+    root = checked_rank(root, session.size, "root")
+    signature = Signature("broadcast", session.name, root=root)
+    if x is None and session.rank == root:
+        raise InvalidArgumentError("the root of a broadcast needs a value, not None")
+    x = out if x is None else x
+    if x is None:
+        return _receive(session, root, session.exchange(signature, OPENING_ONLY))
+    if isinstance(x, CONTAINERS):
+        return _broadcast_container(session, signature, Leaves(x), out)
+    value = take(x)
+    result = Result(value.array.shape, value.array.dtype, out, value.array)
+    _broadcast_array(session, signature._replace(flavour=value.flavour), value.array, result.array)
+    return result.finish(value.like)
+
+
+def broadcast_object(session: Session, root: int, x: Any, out: None) -> Any:
+    root = checked_rank(root, session.size, "root")
+    signature = Signature("broadcast_object", session.name, root=root)
+    if session.rank == root:
+        data = objects.encode(x)
+        _broadcast_array(session, signature, data, np.empty_like(data))
+    else:
+        data = _receive(session, root, session.exchange(signature, OPENING_ONLY))
+    return objects.decode(data, session.make_tensor)
+
+
+def _method(signature: Signature, size: int) -> Method:
+    return Method(broadcasting.broadcast, (signature.root, size))
+
+
+def _roots_statement(session: Session, root: int | None, statements: Sequence[Statement] | None) -> Statement:
+    assert statements and root is not None
+    session.compare([statement.signature for statement in statements])
+    return statements[root]
+
+
+def _broadcast_array(session: Session, signature: Signature, array: Array, result: Array) -> None:
+    signature = signature._replace(dtype=array.dtype, shape=array.shape)
+    if statements := session.exchange(signature, _method(signature, array.nbytes), [array], [result]):
+        _complete(session, _roots_statement(session, signature.root, statements), array, result)
+
+
+def _complete(session: Session, stated: Statement, own: Array | None = None, result: Array | None = None) -> Array:
+    """Carries on from an opening in which some ranks had no array to describe."""
+    signature, attachment = stated
+    assert signature.dtype is not None and signature.shape is not None
+    size = math.prod(signature.shape) * signature.dtype.itemsize
+    attached = choose(session.topology, size) is Algorithm.ATTACHED
+    if not attached:
+        session.go_on()
+    result = backend.empty(signature.shape, signature.dtype) if result is None else result
+    if attached:
+        result.reshape(-1)[:] = np.frombuffer(attachment, signature.dtype)
+    else:
+        session.agree(signature, _method(signature, size), [] if own is None else [own], [result])
+    return result
+
+
+def _receive(session: Session, root: int, statements: Sequence[Statement] | None) -> Any:
+    stated = _roots_statement(session, root, statements)
+    if not stated.signature.structure:
+        return Flavour(stated.signature.flavour).restore(_complete(session, stated), session.make_tensor)
+    (skeleton, forms), flavours = stated.signature.structure, list[int]()
+    model = _share_model(session, root, None)
+    flatten(model, flavours)
+    results = Results(forms)
+    _broadcast_buckets(session, Signature("broadcast", session.name, root=root), forms, None, results)
+    restore = (Flavour(flavour).restore for flavour in flavours)
+    return rebuild(
+        model, skeleton, (each(array, session.make_tensor) for each, array in zip(restore, results.arrays, strict=True))
+    )
+
+
+def _share_model(session: Session, root: int, leaves: Leaves | None) -> Any:
+    """Gives ranks that passed None the root's order of keys, and each leaf's flavour in place of the leaf."""
+    session.go_on()
+    model = None
+    if leaves and session.rank == root:
+        flavours = [value.flavour for value in leaves.values] if leaves.values else [Flavour.ARRAY] * len(leaves.arrays)
+        model = rebuild(leaves.container, leaves.skeleton, iter(flavours))
+    model = broadcast_object(session, root, model, None)
+    session.go_on()
+    return model
+
+
+def _broadcast_container(session: Session, signature: Signature, leaves: Leaves, out: Any) -> Any:
+    assert signature.root is not None
+    results = Results(leaves.forms, leaves, out)
+    described = signature._replace(structure=(leaves.skeleton, leaves.forms))
+    if statements := session.exchange(described, OPENING_ONLY):
+        _roots_statement(session, signature.root, statements)
+        _share_model(session, signature.root, leaves)
+    session.go_on()
+    _broadcast_buckets(
+        session, signature, leaves.forms, leaves.arrays if session.rank == signature.root else None, results
+    )
+    return results.finish(leaves.like)
+
+
+def _broadcast_buckets(
+    session: Session, signature: Signature, forms: bytes, sources: list[Array] | None, results: Results
+) -> None:
+    def exchange(transfer: Transfer) -> None:
+        assert transfer.target is not None
+        inputs = [] if transfer.source is None else [transfer.source]
+        session.agree(signature, _method(signature, transfer.target.nbytes), inputs, [transfer.target])
+
+    run_buckets(session, forms, sources, results.arrays, exchange)

@@ -1,0 +1,72 @@
+"""The collectives that join every rank's array. See `session.Kind` for the form of a call."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from eagermesh.collectives.algorithms import exchanging
+from eagermesh.collectives.calls import objects
+from eagermesh.collectives.calls.session import OPENING_ONLY, Method, Session
+from eagermesh.collectives.calls.signature import Signature
+from eagermesh.collectives.calls.values import Destination, Result, checked_rank, take
+from eagermesh.core.dtypes import Array
+
+# As a signature's flavour: this rank's `out` fits only if the ranks' lengths differ.
+_EXPECTS_UNEVEN = 1
+
+
+def all_gather(session: Session, stack: int, x: Any, out: Any) -> Any:
+    value = take(x)
+    result, _ = _join(session, Signature("all_gather", session.name, stack=bool(stack)), value.array, out)
+    return result and result.finish(value.like)
+
+
+def gather(session: Session, variant: tuple[int, int], x: Any, out: None) -> Any:
+    root, value = checked_rank(variant[0], session.size, "root"), take(x)
+    result, _ = _join(session, Signature("gather", session.name, root=root, stack=bool(variant[1])), value.array)
+    return result and result.finish(value.like)
+
+
+def all_gather_object(session: Session, variant: None, x: Any, out: None) -> list[Any]:
+    return gather_objects(session, "all_gather_object", x)
+
+
+def gather_objects(session: Session, kind: str, x: Any) -> list[Any]:
+    result, lengths = _join(session, Signature(kind, session.name), objects.encode(x))
+    assert result
+    return [objects.decode(data, session.make_tensor) for data in np.split(result.array, np.cumsum(lengths[:-1]))]
+
+
+def _join(session: Session, signature: Signature, array: Array, out: Any = None) -> tuple[Result | None, Sequence[int]]:
+    """Hopes that all lengths are this rank's. Also returns each rank's length."""
+    signature = signature._replace(dtype=array.dtype, shape=array.shape)
+    stacks = signature.stack or not array.ndim
+    row = array.shape if stacks else array.shape[1:]
+    row_bytes, lengths = math.prod(row) * array.itemsize, [1 if stacks else len(array)] * session.size
+
+    def prepare() -> tuple[Result | None, Method, list[Array]]:
+        sizes = tuple(length * row_bytes for length in lengths)
+        result = (
+            Result((sum(lengths), *row), array.dtype, out, array) if signature.root in (None, session.rank) else None
+        )
+        if signature.root is None:
+            method = Method(exchanging.all_gather, (sizes,))
+        else:
+            method = Method(exchanging.gather, (sizes, signature.root))
+        return result, method, [result.array] if result else []
+
+    if out is not None and not stacks and Destination(out).shape[:1] != (sum(lengths),):
+        statements = session.exchange(signature._replace(flavour=_EXPECTS_UNEVEN), OPENING_ONLY)
+    else:
+        result, method, outputs = prepare()
+        if not (statements := session.exchange(signature, method, [array], outputs)):
+            return result, lengths
+    if statements:
+        session.compare([statement.signature for statement in statements], any_length=not stacks)
+        lengths = lengths if stacks else [(statement.signature.shape or (1,))[0] for statement in statements]
+    session.go_on()
+    result, method, outputs = prepare()
+    session.agree(signature._replace(shape=row), method, [array], outputs)
+    return result, lengths

@@ -1,0 +1,85 @@
+"""Plain Python values as bytes, with no pickle: JSON text that tags each value's type, and then the arrays' bytes."""
+
+import json
+import math
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from eagermesh.collectives.calls.containers import DEEPEST_NESTING
+from eagermesh.collectives.calls.values import Flavour, TensorFactory, take
+from eagermesh.core.dtypes import Array, bytes_of, dtype_code, dtype_from_code
+from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.core.tensor_like import TensorLike
+
+_LENGTH = struct.Struct("<Q")
+_COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+_BINARIES: dict[str, Any] = {"bytes": bytes, "bytearray": bytearray}
+
+
+def encode(value: Any) -> Array:
+    blobs: list[Any] = []
+    text = json.dumps(_tagged(value, blobs, 0), separators=(",", ":")).encode()
+    return np.frombuffer(b"".join([_LENGTH.pack(len(text)), text, *blobs]), np.uint8)
+
+
+def _tagged(value: Any, blobs: list[Any], depth: int) -> Any:
+    if isinstance(value, np.ndarray | np.generic | TensorLike) and not isinstance(value, str | bytes):
+        array, flavour, _ = take(value)
+        blobs.append(bytes_of(array))
+        return ["array", flavour, dtype_code(array.dtype), array.shape]
+    if isinstance(value, int) and value.bit_length() > 64:  # JSON refuses very long decimals
+        return ["int", hex(value)]
+    if isinstance(value, bool | int | float | str | None):
+        return value
+    if isinstance(value, complex):
+        return ["complex", value.real, value.imag]
+    for name, kind in _BINARIES.items():
+        if isinstance(value, kind):
+            blobs.append(value)
+            return [name, len(value)]
+    if depth == DEEPEST_NESTING:
+        raise InvalidArgumentError(f"an object may nest {DEEPEST_NESTING} deep, and may not hold itself")
+    if isinstance(value, Mapping):
+        return ["dict", *(_tagged(part, blobs, depth + 1) for entry in value.items() for part in entry)]
+    for name, kind in _COLLECTIONS.items():
+        if isinstance(value, kind):
+            return [name, *(_tagged(item, blobs, depth + 1) for item in value)]
+    raise InvalidArgumentError(
+        f"an object of type {type(value).__name__} cannot travel, since code never does; use None, bools, numbers, "
+        "text, bytes, arrays, and lists, tuples, sets and dicts of them"
+    )
+
+
+def decode(data: Array, make_tensor: TensorFactory) -> Any:
+    rest = bytes_of(data)
+
+    def read(size: int) -> memoryview:
+        nonlocal rest
+        if not 0 <= size <= len(rest):
+            raise InvalidArgumentError("a peer sent a malformed object")
+        part, rest = rest[:size], rest[size:]
+        return part
+
+    def untagged(tagged: Any) -> Any:
+        match tagged:
+            case ["array", flavour, code, shape]:
+                dtype = dtype_from_code(code)
+                array = np.frombuffer(read(math.prod(shape) * dtype.itemsize), dtype).reshape(shape).copy()
+                return Flavour(flavour).restore(array, make_tensor)
+            case ["int", digits]:
+                return int(digits, 16)
+            case ["complex", real, imaginary]:
+                return complex(real, imaginary)
+            case ["dict", *parts]:
+                values = list(map(untagged, parts))
+                return dict(zip(values[::2], values[1::2], strict=True))
+            case [name, size] if name in _BINARIES:
+                return _BINARIES[name](read(size))
+            case [name, *items]:
+                return _COLLECTIONS[name](map(untagged, items))
+        return tagged
+
+    return untagged(json.loads(bytes(read(*_LENGTH.unpack(read(_LENGTH.size))))))

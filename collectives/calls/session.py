@@ -1,0 +1,123 @@
+"""One collective on one rank, as the code of a call sees it."""
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias
+
+from eagermesh.collectives.algorithms.plan import Plan, Recipe
+from eagermesh.collectives.algorithms.topology import Topology
+from eagermesh.collectives.calls.mismatch import require_agreement
+from eagermesh.collectives.calls.signature import Signature
+from eagermesh.collectives.calls.values import TensorFactory
+from eagermesh.collectives.engines import backend
+from eagermesh.core.deadline import Deadline
+from eagermesh.core.dtypes import Array
+
+
+class Method(NamedTuple):
+    """How to plan a call: `algorithm(topology, rank, *arguments)`, and the arithmetic of its REDUCE steps."""
+
+    algorithm: Callable[..., Recipe]
+    arguments: tuple[Hashable, ...] = ()
+    dtype: int = 0
+    reduction: int = 0
+
+
+class Statement(NamedTuple):
+    """What one rank said in an opening that did not match."""
+
+    signature: Signature
+    attachment: bytes
+
+
+def _no_steps(topology: Topology, rank: int) -> Recipe:
+    return Recipe(Plan())
+
+
+OPENING_ONLY = Method(_no_steps)
+
+
+@lru_cache(maxsize=1024)
+def _prepare(topology: Topology, rank: int, signature: Signature, method: Method) -> backend.Call:
+    recipe = method.algorithm(topology, rank, *method.arguments)
+    return backend.make_call(signature.encode(), recipe, method.dtype, method.reduction, topology.size)
+
+
+class Session:
+    """A call has one opening, or more if ranks must learn something first. All bear the call's number."""
+
+    def __init__(
+        self,
+        engine: backend.Engine,
+        channel_key: int,
+        topology: Topology,
+        rank: int,
+        name: str | None,
+        make_tensor: TensorFactory,
+        deadline: Deadline,
+        records: list[tuple[bytes, bytes]] | None,
+    ) -> None:
+        self.topology, self.rank, self.size = topology, rank, topology.size
+        self._channel_key = channel_key
+        self.name, self.make_tensor, self.deadline = name, make_tensor, deadline
+        self.owes_opening = records is None  # peers will wait for a record from this rank
+        self.in_step = records is None  # an error now leaves this rank and its peers at the same point
+        self._only_exchange: tuple[backend.Call, Sequence[Array], Sequence[Array]] | None = None
+        self._engine, self._records, self._opened = engine, records, records is not None
+
+    @property
+    def label(self) -> str:
+        """Once the call has opened, this is the same on every rank, and no other call's."""
+        return f"{self._channel_key}:{self._engine.number}"
+
+    def exchange(
+        self, signature: Signature, method: Method, inputs: Sequence[Array] = (), outputs: Sequence[Array] = ()
+    ) -> list[Statement] | None:
+        """Runs the plan if all ranks give the same signature. Otherwise returns what each of them said."""
+        records, self._records, self._only_exchange = self._records, None, None
+        if records is None:  # or else the engine's shortcut has made this very opening
+            call = _prepare(self.topology, self.rank, signature, method)
+            continues, self._opened = self._opened, True
+            self.owes_opening = self.in_step = False
+            records = self._engine.run(call, tuple(inputs), tuple(outputs), continues)
+            self._only_exchange = None if continues or records else (call, inputs, outputs)
+        statements = [Statement(Signature.decode(said), attached) for said, attached in records or ()]
+        self.in_step = True
+        return statements or None
+
+    def agree(
+        self, signature: Signature, method: Method, inputs: Sequence[Array] = (), outputs: Sequence[Array] = ()
+    ) -> None:
+        if statements := self.exchange(signature, method, inputs, outputs):
+            self.compare([statement.signature for statement in statements])
+            raise AssertionError("signatures differed in bytes, but in no field")
+
+    def compare(self, signatures: Sequence[Signature], any_length: bool = False) -> None:
+        require_agreement(signatures, self._engine.number, any_length)
+
+    def go_on(self) -> None:
+        """Says that every rank will make another exchange, so that a failure before it is told to the peers."""
+        self.owes_opening = True
+
+    def refuse(self, kind: str, reason: Any) -> None:
+        self.exchange(Signature(kind, refusal=str(reason)[:2000]), OPENING_ONLY)
+        self._only_exchange = None
+
+    def remember(self, kind: object, variant: object, x: Any, result: Any) -> None:
+        """Lets the engine repeat the call alone, if it went in one exchange straight from `x` to the result."""
+        if self._only_exchange:
+            call, inputs, outputs = self._only_exchange
+            if _consists_of(x, inputs) and _consists_of(result, outputs):
+                self._engine.remember(kind, variant, x, self.name, call, result)
+
+
+# A collective is a function of (session, variant, x, out), which checks its arguments, states its signature and
+# names its algorithm. If it makes one exchange straight from `x` to its result, the engine repeats it without
+# Python whenever the variant, name, dtype and shape are the same.
+Kind: TypeAlias = Callable[[Session, Any, Any, Any], Any]
+
+
+def _consists_of(value: Any, arrays: Sequence[Array]) -> bool:
+    items = [] if value is None else value if isinstance(value, list) else [value]
+    return len(items) == len(arrays) and all(map(operator.is_, items, arrays))

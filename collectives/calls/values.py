@@ -1,0 +1,127 @@
+"""Turns what users pass into packed arrays, and results back into the same kind of thing."""
+
+import numbers
+import operator
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from eagermesh.collectives.engines import backend
+from eagermesh.core.dtypes import Array, DType, as_dtype, packed
+from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.core.tensor_like import TensorLike
+
+TensorFactory: TypeAlias = Callable[[Array], Any]
+
+
+class Flavour(IntEnum):
+    """What a value was before it became an array. These are codes on the wire."""
+
+    ARRAY = 0
+    PYTHON_SCALAR = 1
+    NUMPY_SCALAR = 2
+    TENSOR = 3
+
+    def restore(self, array: Array, make_tensor: TensorFactory) -> Any:
+        if self is Flavour.TENSOR:
+            return make_tensor(array)
+        if self is Flavour.ARRAY or array.ndim:
+            return array
+        return array.item() if self is Flavour.PYTHON_SCALAR else array[()]
+
+
+class Value(NamedTuple):
+    array: Array
+    flavour: Flavour
+    original: Any
+
+    def like(self, result: Array) -> Any:
+        return self.flavour.restore(result, lambda array: self.original._beside(array))
+
+
+def take(x: object) -> Value:
+    if isinstance(x, np.ndarray):
+        if type(x) is not np.ndarray and hasattr(x, "filled"):
+            raise InvalidArgumentError("a masked array would lose its mask; pass x.filled(value)")
+        return Value(packed(np.asarray(x)), Flavour.ARRAY, x)
+    if isinstance(x, TensorLike):
+        return Value(packed(x._borrow()), Flavour.TENSOR, x)
+    if isinstance(x, np.generic):
+        return Value(packed(np.asarray(x)), Flavour.NUMPY_SCALAR, x)
+    if isinstance(x, int) and not -(1 << 63) <= x < 1 << 63:
+        raise InvalidArgumentError("a Python integer must fit in int64")
+    if isinstance(x, int | float | complex):
+        return Value(np.asarray(x), Flavour.PYTHON_SCALAR, x)
+    return Value(packed(_view_of(x, "expected an array, a tensor or a number")), Flavour.ARRAY, x)
+
+
+def _view_of(x: Any, expectation: str) -> Array:
+    """The memory of anything with DLPack or the buffer protocol."""
+    if isinstance(x, np.ndarray):
+        return np.asarray(x)
+    try:
+        return np.from_dlpack(x) if hasattr(x, "__dlpack__") else np.asarray(memoryview(x))
+    except TypeError:
+        raise InvalidArgumentError(f"{expectation}, not {type(x).__name__}") from None
+    except (BufferError, RuntimeError, ValueError) as error:
+        raise InvalidArgumentError(f"cannot use the memory of this {type(x).__name__}: {error}") from None
+
+
+def checked_rank(rank: Any, size: int, role: str) -> int:
+    if isinstance(rank, bool) or not isinstance(rank, numbers.Integral) or not 0 <= operator.index(rank) < size:
+        raise InvalidArgumentError(f"{role} must be a rank from 0 to {size - 1}, not {rank!r}")
+    return operator.index(rank)
+
+
+class Destination:
+    """An `out=` argument."""
+
+    def __init__(self, out: Any) -> None:
+        self._out: Any = out
+        self._view = None if isinstance(out, TensorLike) else _view_of(out, "out must be an array or a tensor")
+        if self._view is not None and not self._view.flags.writeable:
+            raise InvalidArgumentError("out is read-only")
+        described = self._out if self._view is None else self._view
+        self.dtype: DType = as_dtype(described.dtype)
+        self.shape: tuple[int, ...] = tuple(described.shape)
+
+    def misfit(self, shape: tuple[int, ...], dtype: DType) -> str | None:
+        fields = [("dtype", dtype, self.dtype), ("shape", shape, self.shape)]
+        return " and ".join(f"{name} {given}, but out has {own}" for name, given, own in fields if given != own) or None
+
+    @property
+    def memory(self) -> Array | None:
+        """The array itself, if a result can be written straight into it."""
+        view = self._view
+        return view if view is not None and view.flags.carray and view.dtype.isnative else None
+
+    def fill(self, result: Array) -> Any:
+        if self._view is None:
+            self._out._rebind(result)
+        elif result is not self._view:
+            self._view[...] = result
+        return self._out
+
+
+class Result:
+    """Where a collective writes, and how that becomes its return value."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: DType, out: object = None, source: Array | None = None) -> None:
+        self._destination = None if out is None else Destination(out)
+        memory = None
+        if self._destination:
+            if misfit := self._destination.misfit(shape, dtype):
+                raise InvalidArgumentError(f"the result has {misfit}")
+            memory = self._destination.memory
+        if memory is None or (source is not None and _overlaps_in_part(memory, source)):
+            memory = backend.empty(shape, dtype)
+        self.array: Array = memory
+
+    def finish(self, restore: Callable[[Array], Any]) -> Any:
+        return self._destination.fill(self.array) if self._destination else restore(self.array)
+
+
+def _overlaps_in_part(a: Array, b: Array) -> bool:
+    return a is not b and np.may_share_memory(a, b) and (a.ctypes.data, a.nbytes) != (b.ctypes.data, b.nbytes)

@@ -1,0 +1,1 @@
+"""What runs plans: the native module, or its stand-ins in Python."""

@@ -1,0 +1,34 @@
+"""The native module where it was built, and its stand-ins in Python where it was not."""
+
+import importlib.util
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from eagermesh.collectives.algorithms.plan import Recipe
+
+IS_NATIVE = importlib.util.find_spec("eagermesh.collectives._native") is not None
+
+__all__ = ["IS_NATIVE", "Call", "Engine", "Lane", "adopt_pool", "await_readable", "empty", "make_call", "release_pool"]
+
+if TYPE_CHECKING or IS_NATIVE:
+    from eagermesh.collectives._native import Call, Engine, Lane, adopt_pool, await_readable, empty, release_pool
+
+    def make_call(signature: bytes, recipe: Recipe, dtype: int, reduction: int, ranks: int) -> Call:
+        direct = recipe.direct.encode() if recipe.direct else b""
+        streamed = recipe.streamed.encode()
+        return Call(signature, recipe.attaches, streamed, direct, recipe.always_direct, dtype, reduction, ranks)
+
+else:
+    from eagermesh.collectives.engines.portable_engine import Call, Engine
+    from eagermesh.collectives.engines.portable_lane import Lane, await_readable
+
+    empty = np.empty
+
+    def make_call(signature: bytes, recipe: Recipe, dtype: int, reduction: int, ranks: int) -> Call:
+        return Call(signature, recipe, dtype, reduction)
+
+    def release_pool() -> None:
+        """Only the native module keeps memory for results."""
+
+    adopt_pool = release_pool

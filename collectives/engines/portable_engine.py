@@ -1,0 +1,168 @@
+"""Runs openings and plans in plain Python, over sockets. It speaks the same bytes as native/engine.c."""
+
+import select
+import struct
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from eagermesh.collectives.algorithms import arithmetic
+from eagermesh.collectives.algorithms.opening import Leg
+from eagermesh.collectives.algorithms.plan import Action, Place, Recipe, Space, Step
+from eagermesh.collectives.engines.portable_lane import TICK_SECS, Lane, sleep_on
+from eagermesh.core.dtypes import DTYPES, Array, bytes_of
+
+_HEADER = struct.Struct("<IIII")  # sizes of the record and its signature, call number, group
+_LONGEST_RECORD = 64 << 20
+
+# The buffers still to fill or send, for each (peer, direction). The next is asked for when the last is done.
+_Flows = dict[tuple[int, int], Iterator[memoryview]]
+
+
+class Call(NamedTuple):
+    signature: bytes
+    recipe: Recipe
+    dtype: int
+    reduction: int
+
+
+def _padded(size: int) -> int:
+    return -(-size // 16) * 16
+
+
+class Engine:
+    def __init__(
+        self,
+        rank: int,
+        group: int,
+        lanes: Sequence[Any],
+        legs: Sequence[Leg],
+        arena: tuple[int, int],
+        on_wait: Callable[[bytes, float, object, tuple[int, ...]], None],
+        on_miss: Callable[..., Any],
+        on_failure: Callable[[BaseException], Any],
+    ) -> None:
+        self._rank, self._group, self._legs, self._on_wait, self._on_miss = rank, group, legs, on_wait, on_miss
+        self._lanes: Sequence[Lane] = lanes
+        self.number = self.finished = self.claims = self.caller = 0
+        self.busy = False
+        self._signature, self._began, self._next_tick = b"", 0.0, 0.0
+
+    def call(self, *arguments: object) -> Any:
+        return self._on_miss(*arguments, None)
+
+    def remember(self, *call: object) -> None:
+        """There is no shorter way to run a call here."""
+
+    def stop(self) -> None:
+        """Nothing is kept between calls."""
+
+    def run(
+        self, call: Call, inputs: Sequence[Array], outputs: Sequence[Array], continues: bool
+    ) -> list[tuple[bytes, bytes]] | None:
+        self.number += not continues
+        self.finished = self.number - 1
+        self._signature, self._began = call.signature, time.monotonic()
+        self._next_tick = self._began
+        records = self._open(call, inputs)
+        if any(signature != call.signature for signature, _ in records):
+            return [(signature, bytes(attachment)) for signature, attachment in records]
+        memory = {
+            Space.INPUT: [bytes_of(array) for array in inputs],
+            Space.OUTPUT: [bytes_of(array) for array in outputs],
+            Space.SCRATCH: [np.empty(call.recipe.streamed.scratch_bytes, np.uint8).data],
+            Space.ATTACHED: [attachment for _, attachment in records],
+        }
+        self._run_steps(call, memory)
+        return None
+
+    def _open(self, call: Call, inputs: Sequence[Array]) -> list[tuple[bytes, memoryview]]:
+        body = call.signature.ljust(_padded(len(call.signature)), b"\0")
+        body += b"".join(map(bytes_of, inputs)) if call.recipe.attaches else b""
+        header = _HEADER.pack(_HEADER.size + len(body), len(call.signature), self.number % (1 << 32), self._group)
+        records = {self._rank: bytearray(header + body)}
+        flows: _Flows = {}
+        for leg in self._legs:
+            if leg.sends:
+                flows[leg.peer, select.POLLOUT] = iter([memoryview(b"".join(records[rank] for rank in leg.ranks))])
+            else:
+                flows[leg.peer, select.POLLIN] = self._receive_records(leg.ranks, records)
+            if leg.ends_round:
+                self._run_round(flows)
+        return [self._split(records[rank]) for rank in range(len(self._lanes))]
+
+    def _receive_records(self, ranks: Iterable[int], records: dict[int, bytearray]) -> Iterator[memoryview]:
+        for rank in ranks:
+            header = bytearray(_HEADER.size)
+            yield memoryview(header)
+            size, signature_size, number, group = _HEADER.unpack(header)
+            if (number, group) != (self.number % (1 << 32), self._group):
+                raise ConnectionAbortedError("a peer sent the header of another group or call")
+            if not _HEADER.size + _padded(signature_size) <= size <= _LONGEST_RECORD:
+                raise ConnectionAbortedError("a peer sent a header with impossible sizes")
+            records[rank] = header.ljust(size, b"\0")
+            yield memoryview(records[rank])[_HEADER.size :]
+
+    @staticmethod
+    def _split(record: bytearray) -> tuple[bytes, memoryview]:
+        body, size = memoryview(record)[_HEADER.size :], _HEADER.unpack_from(record)[1]
+        return bytes(body[:size]), body[_padded(size) :]
+
+    def _run_round(self, flows: _Flows) -> None:
+        left = {key: memoryview(b"") for key in flows}
+        while left:
+            moved = 0
+            for key in list(left):
+                peer, event = key
+                if left[key]:
+                    count = self._lanes[peer].move(left[key], event)
+                    left[key], moved = left[key][count:], moved + count
+                if not left[key]:
+                    moved += 1
+                    if (following := next(flows[key], None)) is None:
+                        del left[key]
+                    else:
+                        left[key] = following
+            if not moved:
+                sleep_on([(self._lanes[peer], event) for peer, event in left], TICK_SECS)
+            if left and time.monotonic() - self._next_tick >= TICK_SECS:
+                self._on_wait(self._signature, self._began, None, () if moved else tuple(peer for peer, _ in left))
+                self._next_tick = time.monotonic()
+        flows.clear()
+
+    def _run_steps(self, call: Call, memory: dict[Space, list[memoryview]]) -> None:
+        def view(place: Place, size: int) -> memoryview:
+            found = memory[place.space][place.which][place.offset : place.offset + size]
+            if len(found) != size:
+                raise ConnectionAbortedError("a step lies outside the memory that this rank or a peer supplied")
+            return found
+
+        queues: dict[tuple[int, int], deque[memoryview]] = {}
+        for step in call.recipe.streamed.unrolled():
+            match step.action:
+                case Action.SEND | Action.RECEIVE:
+                    event = select.POLLOUT if step.action is Action.SEND else select.POLLIN
+                    [place] = [*step.targets, *step.sources]
+                    queues.setdefault((step.peer, event), deque()).append(view(place, step.length))
+                case Action.AWAIT:
+                    self._run_round({key: iter(queue) for key, queue in queues.items()})
+                    queues.clear()
+                case Action.COPY:
+                    view(step.targets[0], step.length)[:] = view(step.sources[0], step.length)
+                case Action.REDUCE:
+                    self._reduce(call, step, view)
+
+    def _reduce(self, call: Call, step: Step, view: Callable[[Place, int], memoryview]) -> None:
+        dtype = DTYPES[call.dtype]
+
+        def values(place: Place) -> Array:
+            kind = arithmetic.partial_dtype(dtype) if place.partial else dtype
+            return np.frombuffer(view(place, step.length * kind.itemsize), kind)
+
+        [target] = step.targets
+        operands = [(values(place), place.depth) for place in step.sources]
+        reduction = arithmetic.REDUCTIONS[call.reduction]
+        values(target)[:] = arithmetic.reduce(operands, reduction, dtype, len(self._lanes), target.partial)

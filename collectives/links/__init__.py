@@ -1,0 +1,1 @@
+"""How two tasks reach each other, and turn a connection into a lane."""

@@ -1,0 +1,142 @@
+"""Opens one rank's sockets and lanes to the other members of its group. The higher rank of a pair dials."""
+
+import contextlib
+import logging
+import select
+import socket
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from eagermesh.collectives.engines import backend
+from eagermesh.collectives.links import switchboard
+from eagermesh.collectives.links.arena import Arena
+from eagermesh.collectives.links.dialler import Dialler
+from eagermesh.collectives.links.endpoint import HANDSHAKE_SECS, Card
+from eagermesh.collectives.links.sharing import Shared, share
+from eagermesh.collectives.links.wire import TunnelSocket, is_local
+from eagermesh.collectives.roster import Roster
+from eagermesh.core import forking
+from eagermesh.core.deadline import Deadline
+from eagermesh.core.errors import ConfigError, DeadlineError, Error, PeerLostError
+
+log = logging.getLogger("eagermesh")
+
+POLL_SECS = 0.05
+TITLE = "connecting the group"
+
+
+@dataclass
+class Lanes:
+    """One lane to each peer."""
+
+    by_rank: dict[int, backend.Lane] = field(default_factory=dict)
+    transports: dict[int, str] = field(default_factory=dict)
+    shared: dict[int, Shared] = field(default_factory=dict)
+    fallbacks: dict[int, str] = field(default_factory=dict)  # why a peer on this host has no shared memory
+
+    def close(self) -> None:
+        for lane in self.by_rank.values():
+            lane.close()
+
+
+@dataclass
+class Linker:
+    key: str
+    cards: Sequence[Card]
+    roster: Roster
+    dialler: Dialler
+    switchboard: switchboard.Switchboard
+
+    @property
+    def peers(self) -> list[int]:
+        return [rank for rank in range(len(self.cards)) if rank != self.roster.rank]
+
+    def check(self, awaited: Collection[int], deadline: Deadline, error: Error | None) -> None:
+        """Called while waiting for peers."""
+        if error:
+            raise error
+        whom = self.roster.name(awaited)
+        if deadline.expired:
+            raise DeadlineError(
+                f"{TITLE} timed out on rank {self.roster.rank} after {deadline.seconds:g} s: no word from {whom}"
+            )
+        if deadline.report_due():
+            log.warning(
+                "rank %d has been %s for %.0f s, and waits for %s", self.roster.rank, TITLE, deadline.elapsed, whom
+            )
+
+    def sockets(
+        self, purpose: str, deadline: Deadline, peers: Collection[int] | None = None, local: bool = True
+    ) -> dict[int, socket.socket]:
+        rank, peers = self.roster.rank, self.peers if peers is None else peers
+        labels = {peer: f"{self.key}/{purpose}/{max(rank, peer)}/{min(rank, peer)}" for peer in peers}
+        dialler = self.dialler if local else self.dialler.over_the_network()
+        opened: dict[int, socket.socket] = {}
+        with contextlib.ExitStack() as failing:
+            for peer in sorted(peers):
+                if peer < rank:
+                    dialler.scout(self.cards[peer:rank], deadline)
+                    with self._blaming(peer):
+                        sock = dialler.dial(self.cards[peer], switchboard.SERVICE, deadline, label=labels[peer])
+                    opened[peer] = failing.enter_context(sock)
+                while peer not in opened:
+                    if taken := self.switchboard.take(labels[peer], POLL_SECS):
+                        opened[peer] = failing.enter_context(taken)
+                    elif late := [each for each in labels.keys() - opened if not self.switchboard.has(labels[each])]:
+                        self.check(late, deadline, self.roster.refusal(TITLE))
+            failing.pop_all()
+        return opened
+
+    def lanes(self, purpose: str, deadline: Deadline, arena: Arena | None = None) -> Lanes:
+        lanes = Lanes()
+        with contextlib.ExitStack() as cleanup, contextlib.ExitStack() as failing:
+            failing.callback(lanes.close)
+            sockets = {peer: cleanup.enter_context(sock) for peer, sock in self.sockets(purpose, deadline).items()}
+            neighbours = [peer for peer, sock in sockets.items() if is_local(sock)]
+            for peer in neighbours:  # everyone goes in rank order, so no two wait for each other
+                self._share(lanes, peer, sockets.pop(peer), len(neighbours), arena, deadline)
+            if self.dialler.transport == "shm" and len(lanes.shared) < len(self.peers):
+                reasons = {peer: lanes.fallbacks.get(peer, "it did not connect from this host") for peer in self.peers}
+                peer = min(reasons.keys() - lanes.shared)
+                raise ConfigError(f"EAGERMESH_TRANSPORT is shm, but rank {peer} shares no memory: {reasons[peer]}")
+            for peer, sock in self.sockets(f"{purpose}/fallback", deadline, lanes.fallbacks, local=False).items():
+                sockets[peer] = cleanup.enter_context(sock)
+            for peer, sock in sockets.items():
+                lanes.by_rank[peer] = forking.disable_in_child(backend.Lane(sock.fileno()))
+                lanes.transports[peer] = "grpc" if isinstance(sock, TunnelSocket) else "tcp"
+            failing.pop_all()
+        return lanes
+
+    def _share(
+        self, lanes: Lanes, peer: int, sock: socket.socket, neighbours: int, arena: Arena | None, deadline: Deadline
+    ) -> None:
+        rank, objection = self.roster.rank, None
+        if not backend.IS_NATIVE:
+            objection = f"rank {rank} has no native module; install eagermesh where there is a C compiler"
+        elif self.dialler.transport not in ("auto", "shm"):
+            objection = f"rank {rank} has EAGERMESH_TRANSPORT={self.dialler.transport}"
+        sock.settimeout(HANDSHAKE_SECS)
+        await_peer: Callable[[], None] = partial(self._await_bytes, peer, sock, deadline)
+        with self._blaming(peer):
+            outcome = share(sock, rank < peer, neighbours, arena, objection, await_peer)
+        if isinstance(outcome, str):
+            lanes.fallbacks[peer] = outcome
+        else:
+            lanes.shared[peer], lanes.by_rank[peer], lanes.transports[peer] = outcome, outcome.lane, "shm"
+
+    def _await_bytes(self, peer: int, sock: socket.socket, deadline: Deadline) -> None:
+        poller = select.poll()
+        poller.register(sock, select.POLLIN)
+        while not poller.poll(POLL_SECS * 1000):
+            self.check([peer], deadline, self.roster.refusal(TITLE))
+
+    @contextlib.contextmanager
+    def _blaming(self, peer: int) -> Iterator[None]:
+        try:
+            yield
+        except (ConnectionError, TimeoutError) as error:
+            if isinstance(error, DeadlineError) or (isinstance(error, PeerLostError) and error.ranks):
+                raise
+            lost = PeerLostError(f"{TITLE} failed: {self.roster.name([peer])} was lost: {error}", [peer])
+            raise self.roster.refusal(TITLE) or lost from error

@@ -1,0 +1,101 @@
+"""A message on a lane: a fixed header, the tag, the shape, the values, and one byte that says whether it is whole.
+
+A send that fails half-way is padded with zeros, last byte included, and the receiver drops it.
+"""
+
+import math
+import numbers
+import operator
+import struct
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from eagermesh.collectives.calls.values import Flavour
+from eagermesh.core.dtypes import Array, DType, dtype_code, dtype_from_code
+from eagermesh.core.errors import InvalidArgumentError
+
+Tag: TypeAlias = int | str
+
+BUFFER_LIMIT = 256 << 20  # bytes that wait for each peer, on the sender and again on the receiver
+LONGEST_TAG = 1024
+
+FIXED = struct.Struct("<BBBBI")  # dtype, number of axes, flavour, kind of tag, bytes of tag
+_INTEGER_TAG, _TEXT_TAG, _FAREWELL_TAG = range(3)
+_BOOKKEEPING_BYTES = 512  # what a stored message costs beyond its values
+_MOST_AXES = 64
+
+WHOLE = np.ones(1, np.uint8)
+FAREWELL = np.frombuffer(FIXED.pack(0, 0, 0, _FAREWELL_TAG, 0), np.uint8)
+
+
+def checked_tag(tag: Any) -> Tag:
+    if isinstance(tag, str) and len(tag.encode(errors="surrogatepass")) <= LONGEST_TAG:
+        return str(tag)
+    if isinstance(tag, numbers.Integral) and not isinstance(tag, bool) and -(1 << 63) <= int(tag) < 1 << 63:
+        return operator.index(tag)
+    raise InvalidArgumentError(f"a tag is a 64-bit integer or text of up to {LONGEST_TAG} bytes, not {tag!r:.80}")
+
+
+def cost_of(size: int) -> int:
+    """What a message of this many bytes counts against a buffer's limit."""
+    return min(size + _BOOKKEEPING_BYTES, max(size, BUFFER_LIMIT))
+
+
+class Envelope(NamedTuple):
+    tag: Tag
+    dtype: DType
+    shape: tuple[int, ...]
+    flavour: Flavour
+
+    @property
+    def cost(self) -> int:
+        return cost_of(math.prod(self.shape) * self.dtype.itemsize)
+
+    def encode(self) -> Array:
+        if isinstance(self.tag, str):
+            kind, tag = _TEXT_TAG, self.tag.encode(errors="surrogatepass")
+        else:
+            kind, tag = _INTEGER_TAG, struct.pack("<q", self.tag)
+        fixed = FIXED.pack(dtype_code(self.dtype), len(self.shape), self.flavour, kind, len(tag))
+        return np.frombuffer(fixed + tag + struct.pack(f"<{len(self.shape)}q", *self.shape), np.uint8)
+
+    @staticmethod
+    def bytes_after(fixed: Array) -> int:
+        _, ndim, _, kind, tag_bytes = FIXED.unpack(fixed.data)
+        if kind == _FAREWELL_TAG:
+            raise ConnectionError("it sent its last message")
+        if ndim > _MOST_AXES or tag_bytes > LONGEST_TAG:
+            raise ConnectionError("it sent a malformed message")
+        return int(tag_bytes + 8 * ndim)
+
+    @classmethod
+    def decode(cls, fixed: Array, rest: Array) -> "Envelope":
+        dtype, ndim, flavour, kind, tag_bytes = FIXED.unpack(fixed.data)
+        raw, shape = rest[:tag_bytes].tobytes(), struct.unpack_from(f"<{ndim}Q", rest.data, tag_bytes)
+        try:
+            tag = raw.decode(errors="surrogatepass") if kind == _TEXT_TAG else struct.unpack("<q", raw)[0]
+            return cls(tag, dtype_from_code(dtype), shape, Flavour(flavour))
+        except (ValueError, struct.error) as error:
+            raise ConnectionError("it sent a malformed message") from error
+
+
+class Transfer:
+    """Arrays on their way through a lane. The lane itself counts, so an interrupt cannot lose the place."""
+
+    def __init__(self, *parts: Array) -> None:
+        self.parts = parts
+        self.size = sum(part.nbytes for part in parts)
+        self.done = np.zeros(1, np.int64)
+
+    @property
+    def left(self) -> int:
+        return self.size - int(self.done[0])
+
+    def remainder(self) -> list[Array]:
+        """Views of the bytes still to move, one for each part."""
+        views, skip = [], int(self.done[0])
+        for part in self.parts:
+            views.append(part.reshape(-1).view(np.uint8)[skip:])
+            skip = max(0, skip - part.nbytes)
+        return views
