@@ -130,6 +130,9 @@ class Tensor(TensorCore):
     def __iter__(self) -> Iterator["Tensor"]:
         return map(self.__getitem__, range(len(self)))
 
+    def __contains__(self, value: Value) -> bool:
+        return bool(apply_op("any", apply_op("equal", self, value)[0])[0])
+
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise InvalidArgumentError("a tensor's values can be had only as a copy")

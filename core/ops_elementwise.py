@@ -10,9 +10,9 @@ from eagermesh.core.ops import Op, Scalar
 from eagermesh.core.ops_rules import calling, probed, unchanged
 
 _UNARY = (
-    "abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh exp expm1 floor imag isfinite isinf isnan "
+    "abs acos acosh asin asinh atan atanh bitwise_invert ceil conj cos cosh exp floor imag isfinite isinf isnan "
     "log log1p log2 log10 logical_not negative positive real reciprocal round sign signbit sin sinh sqrt square tan "
-    "tanh trunc"
+    "trunc"
 )
 _BINARY = (
     "add atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor copysign divide equal "
@@ -38,6 +38,20 @@ def _binary(name: str) -> Op:
     return Op(name, kernel, _broadcast, takes_scalars=True)
 
 
+def _expm1(xp: ModuleType, x: Array, /) -> Any:
+    y = xp.asarray(xp.expm1(x))
+    if x.dtype.kind == "c":
+        y.real += 0.0  # the array API wants +0 from -0 + 0j
+    return y
+
+
+def _tanh(xp: ModuleType, x: Array, /) -> Any:
+    y = xp.asarray(xp.tanh(x))
+    if x.dtype.kind == "c":  # at infinity the array API gives the zero the sign of x.imag, and C that of sin(2 x.imag)
+        y.imag = xp.where(xp.isinf(x.real), xp.copysign(0, x.imag), y.imag)
+    return y
+
+
 def _clip(xp: ModuleType, x: Array, /, *bounds: Array | Scalar, sides: tuple[str, ...] = ("min", "max")) -> Any:
     bound = dict(zip(sides, bounds, strict=True))
     return xp.clip(x, bound.get("min"), bound.get("max"))
@@ -46,6 +60,8 @@ def _clip(xp: ModuleType, x: Array, /, *bounds: Array | Scalar, sides: tuple[str
 ELEMENTWISE_OPS = (
     *map(_unary, _UNARY.split()),
     *map(_binary, _BINARY.split()),
+    Op("expm1", _expm1, _broadcast),
+    Op("tanh", _tanh, _broadcast),
     Op("clip", _clip, _broadcast, takes_scalars=True),
     Op("where", calling("where", 3), _broadcast, takes_scalars=True),
     Op("astype", lambda xp, x, /, dtype: xp.astype(x, as_dtype(dtype), copy=False), probed(unchanged)),

@@ -27,8 +27,10 @@ def calling(path: str, arity: int, *names: str) -> Kernel:
     find = operator.attrgetter(path)
 
     def kernel(xp: ModuleType, /, *operands: Array | Scalar, **attrs: Any) -> Any:
-        if len(operands) != arity or attrs.keys() - names:
-            raise TypeError(f"it takes {arity} operands, and these attributes: {', '.join(names) or 'none'}")
+        if len(operands) != arity:
+            raise TypeError(f"the number of operands must be {arity}")
+        if unexpected := attrs.keys() - names:
+            raise TypeError(f"unexpected keyword {min(unexpected)!r}; it takes {', '.join(names) or 'none'}")
         result = find(xp)(*operands, **attrs)
         return tuple(result) if isinstance(result, tuple) else result
 

@@ -60,6 +60,25 @@ def test_16_bit_floats_accumulate_in_float32(dtype):
     assert_same(em.cumulative_sum(x, axis=0)[-1], np.full(2, 4096, dtype))
 
 
+def test_bfloat16_sorts_nan_last():
+    x = em.asarray([2, np.nan, 1, 2, 0], dtype=em.bfloat16, device=T1)
+    assert_same(em.sort(x), np.array([0, 1, 2, 2, np.nan], em.bfloat16))
+    assert_same(em.argsort(x), [4, 2, 0, 3, 1])
+    assert_same(em.unique_values(x), np.array([0, 1, 2, np.nan], em.bfloat16))
+    assert_same(em.unique_counts(x).counts, [1, 1, 2, 1])
+
+
+def test_complex_zeros_have_the_standard_sign_where_numpy_differs():
+    y = em.tanh(em.asarray([complex(np.inf, 2), complex(-np.inf, -2)], device=T1)).numpy()
+    assert (y.tolist(), np.signbit(y.imag).tolist()) == ([1, -1], [False, True])
+    assert not np.signbit(em.expm1(em.asarray(complex(-0.0, 0), device=T1)).numpy().real)
+
+
+def test_in_looks_at_every_element():
+    x = em.asarray([[1, 2], [3, 4]], device=T1)
+    assert (3 in x, 5 in x) == (True, False)
+
+
 def test_a_seed_gives_the_same_values_on_every_device():
     first, *others = (em.random.normal(50, seed=(7, 1), device=device).numpy() for device in (LOCAL, T1, T2))
     np.testing.assert_array_equal(others, [first, first])
@@ -127,3 +146,4 @@ def test_inspection(ctx):  # noqa: F811
     assert (em.finfo(x).eps, em.finfo(em.complex64).dtype, em.iinfo(em.int8).min) == (2**-7, em.float32, -128)
     assert em.result_type(em.int8, em.uint8, 5) == em.int16
     assert em.can_cast(x, em.float32) and not em.can_cast(em.float32, em.int64)
+    assert None not in (em.float32, em.float64)  # as a library asks of its `dtype=None`

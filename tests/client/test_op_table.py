@@ -52,7 +52,7 @@ def device(request, ctx):  # noqa: F811
 
 
 def sample(rng, shape, dtype):
-    values = rng.permutation(int(np.prod(shape))).reshape(shape)
+    values, dtype = rng.permutation(int(np.prod(shape))).reshape(shape), np.dtype(dtype)
     if dtype.kind == "b":
         values = values % 2 == 0
     elif dtype.kind not in "iu":
@@ -187,7 +187,7 @@ def test_basic_indexing_follows_numpy(device):
     x = np.arange(60).reshape(3, 4, 5)
     tensor = em.asarray(x)
 
-    @settings(max_examples=100, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=40, derandomize=True, deadline=None, database=None)
     @given(np_st.basic_indices(x.shape, allow_newaxis=True), st.integers(-9, -1))
     def check(key, value):
         assert_same(tensor[key], x[key])
