@@ -10,7 +10,7 @@ from eagermesh.client.executors import entered
 from eagermesh.client.placement import place
 from eagermesh.core.dtypes import Array, as_dtype, packed
 from eagermesh.core.errors import InvalidArgumentError
-from eagermesh.core.ops import SCALAR_TYPES, Op, Scalar, Spec, UnknownSpecError, infer, scalar_key
+from eagermesh.core.ops import SCALAR_TYPES, Op, Scalar, Spec, UnknownSpecError, infer, refusal, scalar_key
 
 
 def dispatch(op: Op, operands: Sequence[Any], attrs: str = "", device: Device | None = None) -> list[Handle]:
@@ -49,4 +49,4 @@ def host_array(value: Any, dtype: Any = None) -> Array:
     try:
         return packed(np.asarray(value, None if dtype is None else as_dtype(dtype)))
     except (ValueError, TypeError, OverflowError) as error:
-        raise InvalidArgumentError(f"cannot make a tensor from this {type(value).__name__}: {error}") from None
+        raise refusal(error, f"cannot make a tensor from this {type(value).__name__}: {error}") from None

@@ -5,22 +5,25 @@ import logging
 import queue
 import socket
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeAlias
 
 from eagermesh.client.devices import next_id
+from eagermesh.collectives.engines import backend
 from eagermesh.collectives.futures import Errands
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.dtypes import Array
 from eagermesh.core.errors import DeadlineError, PeerLostError
-from eagermesh.server.eager_protocol import INLINE_BYTES, Failure, read_frame, send_frame, widen
+from eagermesh.server.eager_protocol import INLINE_BYTES, POOL_IDLE_SECS, Failure, read_frame, send_frame, widen
 from eagermesh.server.eager_transfers import hang_up
 
 log = logging.getLogger("eagermesh")
 
 MAX_BATCH_INSTRUCTIONS = 256
+_OPS_BETWEEN_PAUSES = 64
 
 Instruction: TypeAlias = tuple[Any, ...]
 Reply: TypeAlias = Future[Any]  # its result may be a Failure
@@ -72,6 +75,8 @@ class OpStream:
     def admit(self, work: int, cap: int) -> None:
         """Waits while too much is in flight. A mark follows each half of the cap, and the one before it is awaited."""
         self._unmarked += work
+        if not self._unmarked % _OPS_BETWEEN_PAUSES:
+            time.sleep(0)  # or the sender would get the GIL only every 5 ms, and the worker would idle meanwhile
         if 2 * self._unmarked > cap:
             earlier, self._mark, self._unmarked = self._mark, self.request("mark"), work
             if awaited := earlier if cap > 1 else self._mark:
@@ -128,6 +133,7 @@ class OpStream:
             thread.join()
         self.errands.close()
         self._sock.close()
+        backend.release_pool()
         self._ids_to_drop.clear()
         while not self.outbox.empty():
             self.outbox.get()
@@ -148,6 +154,7 @@ class OpStream:
             reply.set_result(result)
 
     def _pump(self, step: Callable[[], None]) -> None:
+        backend.adopt_pool()
         try:
             while not self.failure:
                 step()
@@ -158,7 +165,8 @@ class OpStream:
         batch: list[Instruction] = []
         uploads: list[_Upload] = []
         room = INLINE_BYTES
-        while (item := self.outbox.get()) is not None:
+        item = self._first_item()
+        while item is not None:
             if type(item) is tuple:
                 batch.append(item)
             elif isinstance(item, _Upload):
@@ -170,6 +178,14 @@ class OpStream:
             if self.outbox.empty() or len(batch) == MAX_BATCH_INSTRUCTIONS or room < 0:
                 self._send(batch, uploads)
                 return
+            item = self.outbox.get()
+
+    def _first_item(self) -> Instruction | weakref.ref[Any] | None:
+        try:
+            return self.outbox.get(timeout=POOL_IDLE_SECS)
+        except queue.Empty:
+            backend.release_pool()
+            return self.outbox.get()
 
     def _send(self, batch: list[Instruction], uploads: Sequence[_Upload]) -> None:
         send_frame(self._sock, batch, [upload.array for upload in uploads])

@@ -13,5 +13,5 @@ def users_frame(skip: int = 0) -> FrameType:
 
 
 def origin(skip: int = 0) -> str:
-    frame = users_frame(1 + skip)
+    frame = users_frame(2 + skip)
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"

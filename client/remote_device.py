@@ -22,6 +22,7 @@ from eagermesh.server.eager_protocol import INLINE_BYTES, Failure, encode_member
 if TYPE_CHECKING:
     from eagermesh.client.device_set import DeviceSet
 
+_OUR_FRAMES = 2  # above _execute: dispatch, and whatever called that
 _BYTES_OF_AN_OP = 4096  # a queued upload counts against the cap on work in flight as one op for each of these
 
 
@@ -123,7 +124,9 @@ class RemoteDevice(Device):
             else:
                 encoded.append(encode_scalar(operand))
         outputs = [self.new_handle(stream, spec) for spec in specs]
-        stream.outbox.put(("op", op.name, attrs, encoded, [output.id for output in outputs], origin(2), executor))
+        stream.outbox.put(
+            ("op", op.name, attrs, encoded, [output.id for output in outputs], origin(_OUR_FRAMES), executor)
+        )
         return outputs
 
     def _put(self, array: Array, *, borrowed: bool) -> Handle:

@@ -55,7 +55,7 @@ def find_device(name: DeviceLike | None, owner: DeviceSet = NO_CONTEXT) -> Devic
 
 
 def resolve(wanted: DeviceName | Device, owner: DeviceSet) -> Device:
-    if isinstance(wanted, Device):
+    if not isinstance(wanted, DeviceName):  # the quicker of the two checks, on every op's path
         joint_owner(owner, wanted._owner).check()
         return wanted
     devices = default_devices() if owner is NO_CONTEXT else owner

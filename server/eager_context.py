@@ -18,14 +18,11 @@ from eagermesh.core.site import Site
 from eagermesh.server.eager_executor import Executor
 from eagermesh.server.eager_groups import Groups
 from eagermesh.server.eager_parking import Parking
-from eagermesh.server.eager_protocol import Failure, read_frame, send_frame
+from eagermesh.server.eager_protocol import POOL_IDLE_SECS, Failure, read_frame, send_frame
 from eagermesh.server.eager_store import Store
 from eagermesh.server.eager_transfers import Puller, hang_up, serve_pulls
 
 log = logging.getLogger("eagermesh")
-
-# Fresh pages cost more than most kernels that fill them, so freed tensors' memory is kept until a pause this long.
-_POOL_IDLE_SECS = 0.5
 
 _Batch: TypeAlias = tuple[Any, list[Array | Failure]]
 _Work: TypeAlias = _Batch | Callable[[], None] | InvalidArgumentError | None
@@ -133,7 +130,7 @@ class WorkerContext:
     def _work(self, executor: Executor, parking: Parking) -> None:
         patience = parking.expire()
         if self._has_worked:
-            patience = min(patience or _POOL_IDLE_SECS, _POOL_IDLE_SECS)
+            patience = min(patience or POOL_IDLE_SECS, POOL_IDLE_SECS)
         try:
             work = self._batches.get(timeout=patience)
         except queue.Empty:

@@ -56,17 +56,7 @@ class Parking:
 
     def after(self, values: Sequence[Any], then: Callable[[list[Any]], None]) -> None:
         """Calls `then` with the values, once none is pending."""
-        left = [value for value in values if type(value) is Pending]
-
-        def proceed() -> None:
-            while left:
-                if not left[-1].is_resolved:
-                    left[-1].waiters.append(proceed)
-                    return
-                left.pop()
-            then([value.value if type(value) is Pending else value for value in values])
-
-        proceed()
+        self._proceed([value for value in values if type(value) is Pending], values, then)
 
     def after_all(self, then: Callable[[], None]) -> None:
         self.after([job.ended for job in self._unfinished], lambda _: then())
@@ -102,6 +92,15 @@ class Parking:
     def close(self) -> None:
         for job in self._unfinished:
             self._withdraw(job)
+
+    def _proceed(self, left: list[Pending], values: Sequence[Any], then: Callable[[list[Any]], None]) -> None:
+        # Not a closure that names itself: that cycle would keep the values' memory until a collection.
+        while left:
+            if not left[-1].is_resolved:
+                left[-1].waiters.append(partial(self._proceed, left, values, then))
+                return
+            left.pop()
+        then([value.value if type(value) is Pending else value for value in values])
 
     @staticmethod
     def _withdraw(job: Job) -> bool:

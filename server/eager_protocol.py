@@ -51,6 +51,8 @@ MAX_PAYLOAD_BYTES = 1 << 44
 # Up to this size, copying a payload costs less than a system call for each array.
 INLINE_BYTES = 1 << 17
 _LOCAL_BUFFER_BYTES = 1 << 20
+# Fresh pages cost more than filling them, so both ends keep freed arrays' memory until a pause this long.
+POOL_IDLE_SECS = 0.5
 
 HEADER = struct.Struct("<IQ")
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode

@@ -12,7 +12,7 @@ from eagermesh.core.deadline import Deadline
 from eagermesh.core.dtypes import Array
 from eagermesh.core.errors import DeadlineError, Error, InvalidArgumentError, PeerLostError, StaleHandleError
 from eagermesh.server.eager_protocol import PULLS, Failure, read_frame, send_frame, send_value
-from eagermesh.server.eager_store import Pending, Store
+from eagermesh.server.eager_store import Pending, Store, Value
 
 LONGEST_SOCKET_TIMEOUT_SECS = 1e8
 
@@ -28,13 +28,16 @@ def serve_pulls(sock: socket.socket, store: Store, timeout: float) -> None:
     while True:
         match read_frame(sock)[0]:
             case [int() as tensor_id, bool() as through_blocking]:
-                value = store.wait_for(tensor_id, Deadline(timeout), through_blocking)
+                _answer_pull(sock, tensor_id, store.wait_for(tensor_id, Deadline(timeout), through_blocking))
             case other:
                 raise InvalidArgumentError(f"a pull names a tensor by its id, not by {other!r:.80}")
-        if isinstance(value, Pending):
-            send_frame(sock, [tensor_id, None, None])
-        else:
-            send_value(sock, tensor_id, value)
+
+
+def _answer_pull(sock: socket.socket, tensor_id: int, value: Value) -> None:
+    if isinstance(value, Pending):
+        send_frame(sock, [tensor_id, None, None])
+    else:
+        send_value(sock, tensor_id, value)
 
 
 class _Source:

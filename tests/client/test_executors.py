@@ -1,8 +1,10 @@
 """Executors, blocked ops, cancellation and asyncio."""
 
 import asyncio
+import gc
 import inspect
 import threading
+import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -249,3 +251,23 @@ def test_a_collective_that_waits_for_a_blocked_op_does_not_deadlock_with_a_pull(
     pulled = (z + 1).to_device(T0)
     gates.release(10)
     assert [int(each) for each in (*pair.unpack(total), pulled)] == [11, 11, 2]
+
+
+def test_a_dropped_tensors_memory_goes_without_a_garbage_collection(ctx, gates, monkeypatch):
+    made = []
+
+    def kernel(xp, x):
+        made.append(weakref.ref(result := xp.ones(3)))
+        return result
+
+    monkeypatch.setitem(OPS, "watched", Op("watched", kernel, lambda *_: (Spec((3,), np.dtype("f8")),)))
+    gc.disable()
+    try:
+        tensors = [em.ops.watched(x) for x in (em.asarray(1, device=T0), gates.blocked(T0))]
+        gates.release(1)
+        for tensor in tensors:
+            tensor.numpy(), tensor.debug_info(), tensor.to_device(T1).numpy()
+        del tensors, tensor
+        wait_until(lambda: ctx.stats() and [each() is None for each in made] == [True, True], timeout=5)
+    finally:
+        gc.enable()
