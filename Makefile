@@ -25,8 +25,9 @@ $(NATIVE): $(INSTALLED) setup.py $(wildcard collectives/native/*)
 	mv build/native/eagermesh/collectives/_native.*.so collectives/
 	@touch $@
 
+# Many tests mostly wait for other processes, so two files run at once.
 test: setup
-	$(BIN)/python -m pytest -m 'not slow'
+	$(BIN)/python -m pytest -m 'not slow' --numprocesses 2 --dist loadfile
 
 test-slow: setup
 	$(BIN)/python -m pytest -m slow
