@@ -115,7 +115,8 @@ def modes_of_segments(pid):
 @pytest.mark.slow
 def test_killed_jobs_leave_no_segment_and_disturb_no_other_job(tmp_path):
     rng = random.Random(0)
-    with start_tasks(reduce_until_told, 2, tmp_path / "stop") as bystanders:
+    patient = {"EAGERMESH_HEARTBEAT_TIMEOUT": "600"}  # the bystanders are frozen for a long while
+    with start_tasks(reduce_until_told, 2, tmp_path / "stop", env=patient) as bystanders:
         bystanders.wait_for_output(0, "reducing")
         kept = segments_of(bystanders.pids[0])
         for pid in bystanders.pids:  # so that they take no processor time meanwhile
@@ -137,7 +138,8 @@ def test_killed_jobs_leave_no_segment_and_disturb_no_other_job(tmp_path):
             os.kill(pid, signal.SIGCONT)
         (tmp_path / "stop").touch()
         bystanders.results()
-        assert set(bystanders.output(0).split()) == {"reducing"}
+        # One that was frozen inside a call rightly reports a long wait.
+        assert {line for line in bystanders.output(0).splitlines() if "has taken" not in line} == {"reducing"}
 
 
 def carry_on_without_rank_0(gone):
