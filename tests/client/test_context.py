@@ -48,7 +48,8 @@ def test_connect_says_what_is_wrong(cluster):
         em.connect(cluster.spec)
     with pytest.raises(em.InvalidArgumentError, match="keep_alive_secs"):
         em.connect(cluster, keep_alive_secs=-1)
-    with pytest.raises(em.ConfigError, match=f"{TASKS[0]}.*is {TASKS[2]}"):
+    # Either of the two misplaced workers may answer first.
+    with pytest.raises(em.ConfigError, match=f"{TASKS[0]}.*is {TASKS[2]}|{TASKS[2]}.*is {TASKS[0]}"):
         em.connect({"worker": cluster.spec.jobs["worker"][::-1]}, token=cluster.token)
 
 
