@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy.typing as npt
 
-from eagermesh.client import scopes
+from eagermesh.client import scopes, tracing
 from eagermesh.client.dispatch import dispatch, host_array
 from eagermesh.client.scopes import DeviceLike
 from eagermesh.client.tensor import Tensor, Value
@@ -24,7 +24,7 @@ def asarray(
     if not isinstance(obj, Tensor):
         if copy is False:
             raise InvalidArgumentError("a tensor needs its own copy of the values; leave `copy` out")
-        return Tensor(scopes.find_device(device)._put(host_array(obj, dtype), borrowed=True))
+        return Tensor(tracing.put(scopes.find_device(device), host_array(obj, dtype), borrowed=True))
     target = scopes.find_device(obj.device if device is None else device, obj.device._owner)
     wanted = obj.dtype if dtype is None else as_dtype(dtype)
     if copy is False and (target is not obj.device or wanted != obj.dtype):

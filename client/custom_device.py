@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from eagermesh.client import scopes
+from eagermesh.client import scopes, tracing
 from eagermesh.client.device_set import DeviceSet
 from eagermesh.client.devices import Device, Handle, Operand
 from eagermesh.client.dispatch import dispatch
@@ -94,6 +94,9 @@ class CustomDevice(Device):
         target = scopes.find_device(device, self._owner)
         return list(map(Tensor, dispatch(self._ops[op], operands, encode_attrs(attrs), target)))
 
+    def _wrap(self, parts: Sequence[Handle]) -> Handle:
+        return self.wrap(map(Tensor, parts))._handle
+
     def _attach(self, owner: DeviceSet, name: DeviceName) -> None:
         super().__init__(owner, name)
         self._ops: dict[str, Op] = {}
@@ -120,7 +123,7 @@ class CustomDevice(Device):
             return self._own(self.copy_in(Tensor(handle)), "copy_in must give a tensor")
 
     def _put(self, array: Array, *, borrowed: bool) -> Handle:
-        return self._brought(self._owner.local._put(array, borrowed=borrowed))
+        return self._brought(tracing.put(self._owner.local, array, borrowed=borrowed))
 
     def _read(self, handle: Handle) -> Array:
         with scopes.device(None):

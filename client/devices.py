@@ -37,6 +37,11 @@ class Handle:
             self.spec = self.device._settle(self)
         return self.spec
 
+    def wait(self) -> None:
+        """Waits for its op, and raises that op's error."""
+        self.device._owner.check()
+        self.device._wait(self)
+
 
 Operand: TypeAlias = Handle | Scalar
 
@@ -62,6 +67,10 @@ class Device(ABC):
     @abstractmethod
     def _read(self, handle: Handle) -> Array:
         """A new array with the values of a handle that lives here."""
+
+    def _wrap(self, parts: Sequence[Handle]) -> Handle:
+        """Only a device that attracts ops has tensors that are made of others."""
+        raise NotImplementedError
 
     def _settle(self, handle: Handle) -> Spec:
         """The spec of a handle that lives here, once its op has run."""

@@ -1,45 +1,68 @@
 """The one point that every op passes through: check it, place it, and hand it to its device."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from eagermesh.client import tracing
 from eagermesh.client.devices import Device, Handle
 from eagermesh.client.executors import entered
 from eagermesh.client.placement import place
+from eagermesh.client.recording import recorded_as_one, recorders
 from eagermesh.core.dtypes import Array, as_dtype, packed
 from eagermesh.core.errors import InvalidArgumentError
 from eagermesh.core.ops import SCALAR_TYPES, Op, Scalar, Spec, UnknownSpecError, infer, refusal, scalar_key
+from eagermesh.core.ops_partial import infer_partially
 
 
 def dispatch(op: Op, operands: Sequence[Any], attrs: str = "", device: Device | None = None) -> list[Handle]:
     """An operand is a handle, a Python scalar, or anything that NumPy takes as an array."""
     handles = [x for x in operands if type(x) is Handle]
-    described: list[Spec | Scalar] = [x.spec for x in handles]
     arrays: dict[int, Array] = {}
-    if len(handles) < len(operands):
-        weak = op.takes_scalars and not all(type(x) in SCALAR_TYPES for x in operands)
-        for i, x in enumerate(operands):
-            if weak and type(x) in SCALAR_TYPES:
-                described.insert(i, scalar_key(x))
-            elif type(x) is not Handle:
-                array = arrays[i] = host_array(x)
-                described.insert(i, Spec(array.shape, array.dtype))
+    if len(handles) == len(operands):
+        described: list[Spec | Scalar] = [x.spec for x in handles]
+    else:
+        operands = [x.resolved() if type(x) is tracing.Symbol else x for x in operands]
+        handles = [x for x in operands if isinstance(x, Handle)]
+        described = _describe(op, operands, arrays)
     try:
         specs = infer(op, attrs, *described)
     except UnknownSpecError:
         specs = ()
-    target = place(op, handles, device)
+    target, trace = place(op, handles, device), tracing.active.get()
     if not specs and not target._attracts_ops:  # a custom device's parts may differ, and their own ops check them
-        described = [x.settled() if type(x) is Handle else known for x, known in zip(operands, described, strict=True)]
-        specs = infer(op, attrs, *described)
+        described = [x.settled() if isinstance(x, Handle) else y for x, y in zip(operands, described, strict=True)]
+        specs = (infer_partially if trace else infer)(op, attrs, *described)
     if arrays:
-        operands = [target._put(arrays[i], borrowed=True) if i in arrays else x for i, x in enumerate(operands)]
-    outputs = target._execute(op, attrs, operands, specs)
-    if (executors := entered.get()) and not executors[-1]._asynchronous:
+        operands = [tracing.put(target, arrays[i], borrowed=True) if i in arrays else x for i, x in enumerate(operands)]
+    if target._attracts_ops:
+        outputs = recorded_as_one(op.name, operands, attrs, partial(target._execute, op, attrs, operands, specs))
+    else:
+        outputs = (
+            trace.add_op(op, attrs, operands, specs, target) if trace else target._execute(op, attrs, operands, specs)
+        )
+        for recorder in recorders.get():
+            recorder._record(op.name, operands, attrs, outputs, None)
+    if (executors := entered.get()) and not executors[-1]._asynchronous and not trace:
         target._wait(outputs[0])
     return outputs
+
+
+def _describe(op: Op, operands: Sequence[Any], arrays: dict[int, Array]) -> list[Spec | Scalar]:
+    """Also notes the operands that must become tensors."""
+    weak = op.takes_scalars and not all(type(x) in SCALAR_TYPES for x in operands)
+    described: list[Spec | Scalar] = []
+    for i, x in enumerate(operands):
+        if isinstance(x, Handle):
+            described.append(x.spec)
+        elif weak and type(x) in SCALAR_TYPES:
+            described.append(scalar_key(x))
+        else:
+            array = arrays[i] = host_array(x)
+            described.append(Spec(array.shape, array.dtype))
+    return described
 
 
 def host_array(value: Any, dtype: Any = None) -> Array:

@@ -71,5 +71,4 @@ def current_id() -> int:
 
 def wait_for(handle: "Handle") -> None:
     """Waits for the op that makes a handle, and raises its error."""
-    handle.device._owner.check()
-    handle.device._wait(handle)
+    handle.wait()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from eagermesh.client import scopes
+from eagermesh.client import scopes, tracing
 from eagermesh.client.dispatch import dispatch
 from eagermesh.client.effects import operand, out_of_turn, survey
 from eagermesh.client.tensor import Tensor
@@ -46,7 +46,7 @@ def _known() -> dict[str, Op]:
 
 def _ask_workers() -> dict[str, Op]:
     devices = scopes.default_devices()
-    with out_of_turn():
+    with out_of_turn(), tracing.suspended():
         answers = survey("loaded_ops", list(devices.workers.values()))
     devices.extras["loaded ops"] = {name: stand_in(name, n) for _, loaded in answers for name, n in loaded.items()}
     return _known()

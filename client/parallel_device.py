@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy.typing as npt
 
-from eagermesh.client import executors, parallel_calls, scopes
+from eagermesh.client import executors, parallel_calls, scopes, tracing
 from eagermesh.client.custom_device import CustomDevice
 from eagermesh.client.devices import Device, Handle, next_id
 from eagermesh.client.dispatch import host_array
@@ -52,7 +52,7 @@ class ParallelDevice(CustomDevice):
         if all(type(value) in SCALAR_TYPES for value in listed):
             listed = list(host_array(listed))  # gives them one dtype
         parts = [
-            x.to_device(device) if isinstance(x, Tensor) else Tensor(device._put(host_array(x), borrowed=True))
+            x.to_device(device) if isinstance(x, Tensor) else Tensor(tracing.put(device, host_array(x), borrowed=True))
             for x, device in zip(listed, components, strict=True)
         ]
         if len({(part.dtype, len(part._handle.spec.shape)) for part in parts}) > 1:

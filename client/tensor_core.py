@@ -3,7 +3,7 @@
 import math
 from typing import Any, Self
 
-from eagermesh.client import scopes
+from eagermesh.client import scopes, tracing
 from eagermesh.client.devices import Device, Handle
 from eagermesh.client.dispatch import dispatch
 from eagermesh.collectives.futures import CallFuture
@@ -18,7 +18,7 @@ class TensorCore(TensorLike):
     __slots__ = ("__weakref__", "_handle")
 
     def __init__(self, handle: Handle) -> None:
-        if type(handle) is not Handle:
+        if not isinstance(handle, Handle):
             raise TypeError("make a tensor with eagermesh.asarray()")
         self._handle = handle
 
@@ -94,7 +94,7 @@ class TensorCore(TensorLike):
 
     def _beside(self, array: Array) -> Self:
         self.device._owner.check()
-        return type(self)(self.device._put(packed(array), borrowed=False))
+        return type(self)(tracing.put(self.device, packed(array), borrowed=False))
 
     def _rebind(self, array: Array) -> None:
         self._handle = self._beside(array)._handle

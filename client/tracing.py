@@ -1,0 +1,208 @@
+"""While a trace is active, an op becomes a node in place of running, and gives symbols in place of values."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+from eagermesh.client import scopes
+from eagermesh.client.devices import Device, Handle, Operand, next_id
+from eagermesh.client.origins import origin
+from eagermesh.client.recording import record, recording_by
+from eagermesh.core.devices import DeviceName
+from eagermesh.core.dtypes import Array
+from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.core.graph import CONSTANT, PLACEHOLDER, Action, Dataflow, Edge, Node, Region
+from eagermesh.core.ops import Op, Spec, refusal
+
+# Effects of one chain keep their order. The chain of a variable's op is its task.
+COLLECTIVES = "collectives"
+EVERY_CHAIN = "every chain"
+
+_TRACEABLE_EFFECTS = ("variable_read", "variable_update")
+
+active: ContextVar["Trace | None"] = ContextVar("eagermesh trace", default=None)
+# What the symbols of finished traces stand for, while code that kept some of them runs again.
+bindings: ContextVar[tuple[Mapping[Edge, Handle], ...]] = ContextVar("eagermesh bindings", default=())
+
+
+class Symbol(Handle):
+    """The output of a node. Its device is the real one on which the value will be."""
+
+    __slots__ = ("edge", "trace")
+
+    def __init__(self, trace: "Trace", edge: Edge, device: Device) -> None:
+        self.id, self.device, self.spec, self.mirrors = next_id(), device, edge.spec, ()
+        self.trace, self.edge = trace, edge
+
+    @property
+    def array(self) -> NoReturn:  # type: ignore[override]
+        self.resolved()
+        raise refusal(
+            TypeError(),
+            f"this tensor, from {self.edge.node.origin}, is traced and has no value yet, so Python cannot read it or "
+            "branch on it; use eagermesh.cond, while_loop or where, or return it and read it outside the function",
+        )
+
+    def settled(self) -> Spec:
+        return self.spec
+
+    def wait(self) -> None:
+        self.edge.node.is_awaited = True
+
+    def resolved(self) -> Handle:
+        """What it is bound to, or itself while its trace lasts."""
+        for bound in reversed(bindings.get()):
+            if self.edge in bound:
+                return bound[self.edge]
+        trace = active.get()
+        while trace and trace is not self.trace:
+            trace = trace.parent
+        if not trace:
+            raise InvalidArgumentError(
+                f"this tensor, from {self.edge.node.origin}, belongs to the trace of {self.trace.name} and has no "
+                "value outside it; return it from there"
+            )
+        return self
+
+
+class Trace:
+    """A body's trace has a `parent`. What it uses from outside becomes one more placeholder, a capture."""
+
+    def __init__(self, name: str, parent: "Trace | None" = None) -> None:
+        self.name, self.parent = name, parent
+        self.root: Trace = parent.root if parent else self
+        self.owner = scopes.NO_CONTEXT  # the root's counts
+        self.nodes: list[Node] = []
+        self.captures: dict[int, tuple[Handle, Symbol]] = {}
+        self.regions: list[Region] = []
+        self._uses: Counter[str] = parent._uses if parent else Counter()
+        self._last: dict[Hashable, Node] = {}
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Tapes that are open outside see nothing of it."""
+        token = active.set(self)
+        try:
+            with recording_by(()):
+                yield
+        finally:
+            active.reset(token)
+
+    def placeholder(self, spec: Spec, device: Device) -> Symbol:
+        return self.add(PLACEHOLDER, (), "", [(spec, device)])[0]
+
+    def constant(self, array: Array, device: Device) -> Symbol:
+        """Takes the array over."""
+        return self.root.add(CONSTANT, (), "", [(Spec(array.shape, array.dtype), device)], value=array)[0]
+
+    def add_op(
+        self, op: Op, attrs: str, operands: Sequence[Operand], specs: Sequence[Spec], device: Device
+    ) -> list[Handle]:
+        if op.has_effects and op.name not in _TRACEABLE_EFFECTS:
+            raise InvalidArgumentError(
+                f"{op.name} cannot be traced, since it would happen anew at each call of {self.root.name}; "
+                "make variables and queues, and publish or look up tensors, outside it"
+            )
+        chain = task_of(str(device)) if op.has_effects else None
+        return list(self.add(op.name, operands, attrs, [(spec, device) for spec in specs], chain, entry=op))
+
+    def add_action(
+        self,
+        name: str,
+        action: Action,
+        operands: Sequence[Handle],
+        attrs: str,
+        results: Sequence[tuple[Spec, Device]],
+        chain: Hashable = EVERY_CHAIN,
+    ) -> list[Handle]:
+        """No operand or result is on a custom device: pass their parts."""
+        return list(self.add(name, operands, attrs, results, chain, action=action))
+
+    def add(
+        self,
+        op: str,
+        operands: Sequence[Operand],
+        attrs: str,
+        results: Sequence[tuple[Spec, Device]],
+        chain: Hashable = None,
+        **fields: Any,
+    ) -> list[Symbol]:
+        """A node with a chain has effects."""
+        inputs = [self.edge_of(x) if isinstance(x, Handle) else x for x in operands]
+        for _, device in results:
+            self.root.owner = scopes.joint_owner(self.root.owner, device._owner)
+        specs, homes = [spec for spec, _ in results], [str(device) for _, device in results]
+        node = Node(f"{op}_{self._uses[op]}", op, inputs, attrs, specs, homes, origin(), **fields)
+        self._uses[op] += 1
+        if chain == EVERY_CHAIN:
+            node.has_effects, node.after, self._last = True, list(self._last.values()), {chain: node}
+        elif chain:
+            earlier = self._last.get(chain) or self._last.get(EVERY_CHAIN)
+            node.has_effects, node.after, self._last[chain] = True, [earlier] if earlier else [], node
+        self.nodes.append(node)
+        return [Symbol(self, edge, device) for edge, (_, device) in zip(node.edges, results, strict=True)]
+
+    def edge_of(self, handle: Handle) -> Edge:
+        """The handle is not on a custom device."""
+        handle = handle.resolved() if isinstance(handle, Symbol) else handle
+        if isinstance(handle, Symbol) and handle.trace is self:
+            return handle.edge
+        if handle.id not in self.captures:
+            self.captures[handle.id] = handle, self.placeholder(handle.settled(), handle.device)
+        return self.captures[handle.id][1].edge
+
+    def finish(self, inputs: Sequence[Symbol], outputs: Sequence[Handle]) -> Dataflow:
+        """Its inputs are these placeholders, and then the captures."""
+        edges = list(map(self.edge_of, outputs))
+        placeholders = [*inputs, *(symbol for _, symbol in self.captures.values())]
+        return Dataflow(list(self.nodes), [symbol.edge.node for symbol in placeholders], edges, list(self.regions))
+
+
+def task_of(device: str) -> str:
+    return str(DeviceName.parse(device)._replace(kind=None, number=None))
+
+
+def put(device: Device, array: Array, *, borrowed: bool) -> Handle:
+    """As `Device._put`, except that a trace keeps the values, to send them again to a worker that is replaced."""
+    trace = active.get()
+    if trace is None or device._attracts_ops:
+        return device._put(array, borrowed=borrowed)
+    return trace.constant(array.copy() if borrowed else array, device)
+
+
+def position() -> int:
+    trace = active.get()
+    return len(trace.nodes) if trace else 0
+
+
+def record_since(start: int, name: str, inputs: Sequence[Handle], outputs: Sequence[Handle], rule: Any) -> None:
+    """Makes the ops since a `position` one op with its own gradient, to tapes now and around any later call.
+
+    They were issued with no recorder, and each output is new.
+    """
+    if trace := active.get():
+        trace.regions.append(Region(trace.nodes[start:], inputs, outputs, name, rule))
+    record(name, inputs, "", outputs, rule)
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    token = active.set(None)
+    try:
+        yield
+    finally:
+        active.reset(token)
+
+
+def leaves_of(handle: Handle) -> list[Handle]:
+    """The handles on ordinary devices that it is made of."""
+    return [leaf for part in handle.components for leaf in leaves_of(part)] if handle.device._attracts_ops else [handle]
+
+
+def assembled(model: Handle, next_leaf: Callable[[], Handle]) -> Handle:
+    """A handle that is made as `model` is, of other leaves."""
+    if not model.device._attracts_ops:
+        return next_leaf()
+    return model.device._wrap([assembled(part, next_leaf) for part in model.components])
