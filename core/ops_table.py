@@ -4,6 +4,7 @@ from eagermesh.core.ops import Op
 from eagermesh.core.ops_creation import CREATION_OPS
 from eagermesh.core.ops_elementwise import ELEMENTWISE_OPS
 from eagermesh.core.ops_fft import FFT_OPS
+from eagermesh.core.ops_gradient import GRADIENT_OPS
 from eagermesh.core.ops_indexing import INDEXING_OPS
 from eagermesh.core.ops_linalg import LINALG_OPS
 from eagermesh.core.ops_neural import NEURAL_OPS
@@ -18,6 +19,7 @@ OPS: dict[str, Op] = {
         *CREATION_OPS,
         *ELEMENTWISE_OPS,
         *FFT_OPS,
+        *GRADIENT_OPS,
         *INDEXING_OPS,
         *LINALG_OPS,
         *NEURAL_OPS,
