@@ -35,6 +35,7 @@ _HOMES = {
     "client.executors": "Executor",
     "client.placement": "placement_policy",
     "client.fifo_queue": "FIFOQueue",
+    "client.functions.tensor_spec": "TensorSpec",
     "client.messages": "recv send",
     "client.named_ops": "ops",
     "client.parallel_device": "ParallelDevice",

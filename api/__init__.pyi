@@ -157,6 +157,7 @@ from eagermesh.client.dtype_names import uint32 as uint32
 from eagermesh.client.dtype_names import uint64 as uint64
 from eagermesh.client.executors import Executor as Executor
 from eagermesh.client.fifo_queue import FIFOQueue as FIFOQueue
+from eagermesh.client.functions.tensor_spec import TensorSpec as TensorSpec
 from eagermesh.client.inspection import __array_api_version__ as __array_api_version__
 from eagermesh.client.inspection import __array_namespace_info__ as __array_namespace_info__
 from eagermesh.client.inspection import can_cast as can_cast

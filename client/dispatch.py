@@ -11,7 +11,7 @@ from eagermesh.client.devices import Device, Handle
 from eagermesh.client.executors import entered
 from eagermesh.client.placement import place
 from eagermesh.client.recording import recorded_as_one, recorders
-from eagermesh.core.dtypes import Array, as_dtype, packed
+from eagermesh.core.dtypes import Array, as_dtype, is_masked, packed
 from eagermesh.core.errors import InvalidArgumentError
 from eagermesh.core.ops import SCALAR_TYPES, Op, Scalar, Spec, UnknownSpecError, infer, refusal, scalar_key
 from eagermesh.core.ops_partial import infer_partially
@@ -67,7 +67,7 @@ def _describe(op: Op, operands: Sequence[Any], arrays: dict[int, Array]) -> list
 
 def host_array(value: Any, dtype: Any = None) -> Array:
     """A packed array, which may be the caller's own."""
-    if isinstance(value, np.ndarray) and hasattr(value, "filled"):  # naming MaskedArray would import numpy.ma
+    if is_masked(value):
         raise InvalidArgumentError("a masked array would lose its mask in a tensor; pass x.filled(value)")
     try:
         return packed(np.asarray(value, None if dtype is None else as_dtype(dtype)))

@@ -45,6 +45,11 @@ def as_dtype(dtype: npt.DTypeLike) -> DType:
     return DTYPES[dtype_code(parsed)]
 
 
+def is_masked(value: object) -> bool:
+    """Naming MaskedArray would import numpy.ma."""
+    return type(value) is not np.ndarray and isinstance(value, np.ndarray) and hasattr(value, "filled")
+
+
 def packed(array: Array) -> Array:
     """The same values, C-ordered, aligned and in this machine's byte order. Copies only if it must."""
     dtype = DTYPES[dtype_code(array.dtype)]

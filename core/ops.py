@@ -2,7 +2,8 @@
 
 operand  an array, or a Python scalar, which is weak in promotion
 attrs    an op's other arguments, as the text that ops_attrs makes
-spec     a shape and a dtype. Where they depend on data, a length or the dtype is None until the op has run
+spec     a shape and a dtype. Where they depend on data, a length or the dtype is None until the op has run.
+         In a trace the shape may be None too, for an unknown rank
 xp       the array namespace of the device that runs the kernel
 """
 
@@ -36,10 +37,10 @@ class Spec(NamedTuple):
 
     @property
     def is_known(self) -> bool:
-        return self.dtype is not None and None not in self.shape
+        return self.dtype is not None and self.shape is not None and None not in self.shape
 
     def __str__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
+        return f"{self.dtype}{'[...]' if self.shape is None else list(self.shape)}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, TypeAlias
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from eagermesh.core.dtypes import Array, DType, as_dtype, bfloat16
+from eagermesh.core.errors import InvalidArgumentError
 from eagermesh.core.ops import Op, Scalar, Shape, Spec
 
 Rule: TypeAlias = Callable[[Op, Sequence[Spec | Scalar], dict[str, Any]], tuple[Spec, ...]]
@@ -20,6 +22,7 @@ Axes: TypeAlias = int | Shape | None
 UNKNOWN: Any = None
 INDEX: DType = np.dtype(np.intp)
 HALVES = (np.dtype(np.float16), bfloat16)
+_MAX_RANK = 64
 
 
 def calling(path: str, arity: int, *names: str) -> Kernel:
@@ -87,6 +90,21 @@ def viewed(op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> tuple[Spec
 
 def checked_shape(shape: int | Shape) -> Shape:
     return hollow(Spec(shape if isinstance(shape, tuple) else (shape,), np.dtype(bool))).shape
+
+
+def partial_shape(shape: Any) -> Shape:
+    """A shape from a user, in which None is an unknown length, or which is None for an unknown rank."""
+    if shape is None:
+        return UNKNOWN  # type: ignore[no-any-return]
+    if not isinstance(shape, tuple | list) or len(shape) > _MAX_RANK or not all(map(_is_length, shape)):
+        raise InvalidArgumentError(
+            f"a shape is a tuple of at most {_MAX_RANK} lengths, each 0 or more or None if unknown, not {shape!r}"
+        )
+    return tuple(UNKNOWN if n is None else int(n) for n in shape)
+
+
+def _is_length(n: Any) -> bool:
+    return n is None or ((type(n) is int or isinstance(n, np.integer)) and 0 <= int(n) <= sys.maxsize)
 
 
 def need_integers(x: Spec | Array, role: str) -> None:

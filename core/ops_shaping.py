@@ -7,7 +7,8 @@ from typing import Any
 from numpy.lib.array_utils import normalize_axis_index
 
 from eagermesh.core.dtypes import Array
-from eagermesh.core.ops import Op, Shape
+from eagermesh.core.ops import Op, Shape, Spec
+from eagermesh.core.ops_partial import merged
 from eagermesh.core.ops_rules import (
     INDEX,
     UNKNOWN,
@@ -15,8 +16,10 @@ from eagermesh.core.ops_rules import (
     checked_shape,
     need_integers,
     need_matrices,
+    partial_shape,
     probed,
     resized,
+    stated,
     unchanged,
     viewed,
 )
@@ -62,12 +65,25 @@ def _repeated(x: Shape, counts: Shape | None = None, /, repeats: int = 1, axis: 
     return resized(x, at, UNKNOWN)
 
 
+def _ensure_shape(xp: ModuleType, x: Array, /, shape: Shape | None) -> Any:
+    _ensured(Spec(x.shape, x.dtype), shape)
+    return x
+
+
+def _ensured(x: Spec, /, shape: Shape | None) -> Spec:
+    spec = merged(x, Spec(partial_shape(shape), x.dtype))
+    if spec is None:
+        raise ValueError(f"the tensor has shape {x.shape}, which does not fit {shape}")
+    return spec
+
+
 def _triangle(name: str) -> Op:
     return Op(name, calling(name, 1, "k"), probed(lambda x, k=0: need_matrices(x)))
 
 
 SHAPING_OPS = (
     Op("broadcast_to", calling("broadcast_to", 1, "shape"), viewed),
+    Op("ensure_shape", _ensure_shape, stated(_ensured)),
     Op("expand_dims", calling("expand_dims", 1, "axis"), viewed),
     Op("flip", calling("flip", 1, "axis"), viewed),
     Op("matrix_transpose", calling("matrix_transpose", 1), viewed),

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar, overload
 import numpy as np
 
 from eagermesh.core import settings
-from eagermesh.core.dtypes import Array, as_dtype
+from eagermesh.core.dtypes import Array, as_dtype, is_masked
 from eagermesh.core.errors import Error, InvalidArgumentError
 from eagermesh.core.ops import Op, Scalar, Spec
 from eagermesh.core.ops_state import LAZY, USER_OUTPUTS
@@ -108,7 +108,7 @@ def _read_only(array: Array) -> Array:
 
 def _owned(result: object) -> Array:
     """A copy, since the kernel may keep its result and change it later."""
-    if isinstance(result, np.ndarray) and hasattr(result, "filled"):
+    if is_masked(result):
         raise ValueError("the kernel gave a masked array, which would lose its mask; give x.filled(value)")
     array = np.asarray(result)
     try:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from eagermesh.collectives.engines import backend
-from eagermesh.core.dtypes import Array, DType, as_dtype, packed
+from eagermesh.core.dtypes import Array, DType, as_dtype, is_masked, packed
 from eagermesh.core.errors import InvalidArgumentError
 from eagermesh.core.tensor_like import TensorLike
 
@@ -43,7 +43,7 @@ class Value(NamedTuple):
 
 def take(x: object) -> Value:
     if isinstance(x, np.ndarray):
-        if type(x) is not np.ndarray and hasattr(x, "filled"):
+        if is_masked(x):
             raise InvalidArgumentError("a masked array would lose its mask; pass x.filled(value)")
         return Value(packed(np.asarray(x)), Flavour.ARRAY, x)
     if isinstance(x, TensorLike):
