@@ -157,7 +157,13 @@ from eagermesh.client.dtype_names import uint32 as uint32
 from eagermesh.client.dtype_names import uint64 as uint64
 from eagermesh.client.executors import Executor as Executor
 from eagermesh.client.fifo_queue import FIFOQueue as FIFOQueue
+from eagermesh.client.functions.graph import Graph as Graph
 from eagermesh.client.functions.tensor_spec import TensorSpec as TensorSpec
+from eagermesh.client.gradients.custom import custom_gradient as custom_gradient
+from eagermesh.client.gradients.custom import register_gradient as register_gradient
+from eagermesh.client.gradients.custom import stop_gradient as stop_gradient
+from eagermesh.client.gradients.forward import ForwardAccumulator as ForwardAccumulator
+from eagermesh.client.gradients.tape import GradientTape as GradientTape
 from eagermesh.client.inspection import __array_api_version__ as __array_api_version__
 from eagermesh.client.inspection import __array_namespace_info__ as __array_namespace_info__
 from eagermesh.client.inspection import can_cast as can_cast

@@ -1,11 +1,12 @@
 """A value that changes in place, on one device."""
 
+import weakref
 from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
 
-from eagermesh.client import scopes
+from eagermesh.client import scopes, tracing
 from eagermesh.client.devices import Device, Handle
 from eagermesh.client.dispatch import host_array
 from eagermesh.client.effects import checked_name, home_for, issue, moved
@@ -19,14 +20,18 @@ from eagermesh.core.ops import SCALAR_TYPES, Shape, Spec
 # A value may go into a variable of its own kind or a later one. bfloat16's kind is V.
 _RANK_OF_KIND = {"b": 0, "i": 1, "u": 1, "f": 2, "V": 2, "c": 3}
 
+# By the id of its cell, and of each part of a cell on a custom device. Ops name only the cell.
+variable_of: "weakref.WeakValueDictionary[int, Variable]" = weakref.WeakValueDictionary()
+
 
 class Variable(Tensor):
     """Each use as a tensor reads it afresh, and each update is atomic.
 
     With `shared_name`, this attaches to the worker's variable of that name, or else creates it, and never resets it.
+    A tape watches a `trainable` one without being asked.
     """
 
-    __slots__ = ("_resource", "_spec")
+    __slots__ = ("_resource", "_spec", "_trainable")
 
     def __init__(
         self,
@@ -35,6 +40,7 @@ class Variable(Tensor):
         dtype: npt.DTypeLike | None = None,
         device: scopes.DeviceLike | None = None,
         shared_name: str | None = None,
+        trainable: bool = True,
     ) -> None:
         shared = shared_name is not None
         name = checked_name(shared_name, "shared_name") if shared else None
@@ -49,13 +55,18 @@ class Variable(Tensor):
         cell = issue("variable", home, initial, name=name)
         if shared:
             wait_for(cell)
-        self._resource, self._spec = Resource("variable", cell, shared=shared), initial.settled()
+        self._adopt(cell, initial.settled(), shared=shared, trainable=bool(trainable))
 
     @classmethod
     def _attached(cls, cell: Handle, spec: Spec) -> Self:
         variable = cls.__new__(cls)
-        variable._resource, variable._spec = Resource("variable", cell, shared=True), spec
+        variable._adopt(cell, spec, shared=True, trainable=True)
         return variable
+
+    def _adopt(self, cell: Handle, spec: Spec, *, shared: bool, trainable: bool) -> None:
+        self._resource, self._spec, self._trainable = Resource("variable", cell, shared=shared), spec, trainable
+        for handle in (cell, *tracing.leaves_of(cell)):
+            variable_of[handle.id] = self
 
     @property
     def _handle(self) -> Handle:
@@ -66,6 +77,10 @@ class Variable(Tensor):
         raise InvalidArgumentError(
             "a variable changes only by assign(), assign_add() or +=, and assign_sub() or -=, which are atomic"
         )
+
+    @property
+    def trainable(self) -> bool:
+        return self._trainable
 
     @property
     def shape(self) -> Shape:
@@ -117,7 +132,7 @@ class Variable(Tensor):
         return iter(self.read_value())
 
     def __copy__(self) -> "Variable":
-        return Variable(self, device=self.device)
+        return Variable(self, device=self.device, trainable=self._trainable)
 
     def __deepcopy__(self, memo: object) -> "Variable":
         return self.__copy__()

@@ -1,0 +1,155 @@
+"""The backward pass: recorded ops, last first, each turning its outputs' gradients into its inputs'."""
+
+import contextlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+from eagermesh.client import scopes, tracing
+from eagermesh.client.devices import Device, Handle, Operand
+from eagermesh.client.dispatch import dispatch
+from eagermesh.client.gradients import rules  # noqa: F401
+from eagermesh.client.gradients.fitting import CELL, DISCRETE, Model, model_of, spec_of, zeros_like
+from eagermesh.client.gradients.registry import RULES, Call, Outline, Rule
+from eagermesh.client.parallel_device import ParallelDevice
+from eagermesh.client.placement import placement_policy
+from eagermesh.client.tensor import Tensor
+from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.core.ops import Shape, Spec
+from eagermesh.core.ops_attrs import decode_attrs, encode_attrs
+from eagermesh.core.ops_table import OPS
+
+RULES["variable_read"] = Rule(lambda call, gradient: (gradient,), keeps_inputs=False, keeps_outputs=False)
+RULES["variable"] = RULES["variable_update"] = Rule(None)
+
+
+def passes_nothing(name: str, own_rule: Rule | None) -> bool:
+    rule = own_rule or RULES.get(name)
+    return rule is not None and rule.function is None
+
+
+class Entry:
+    """One recorded op. It holds only the values that its rule reads."""
+
+    __slots__ = ("attrs", "device", "function", "input_ids", "inputs", "name", "output_ids", "outputs")
+
+    def __init__(
+        self, name: str, operands: Sequence[Operand], attrs: str, outputs: Sequence[Handle], own_rule: Rule | None
+    ) -> None:
+        self.function, keeps_inputs, keeps_outputs = own_rule or RULES.get(name) or (None, False, False)
+        self.name, self.attrs = name, attrs
+        # What is not in the op table may span devices, and its rule places its own ops.
+        self.device = None if own_rule else outputs[0].device
+        hold = Tensor if keeps_inputs else model_of
+        self.inputs: list[Any] = [hold(x) if isinstance(x, Handle) else x for x in operands]
+        self.outputs: list[Model] = list(map(Tensor if keeps_outputs else model_of, outputs))
+        self.input_ids = [x.id if isinstance(x, Handle) else 0 for x in operands]
+        self.output_ids = [x.id for x in outputs]
+
+    def pull(self, gradients: Sequence[Handle | None], wanted: Sequence[bool]) -> list[Handle | None]:
+        """The inputs' gradients. Call it within `unscoped`."""
+        if self.function is None:
+            raise InvalidArgumentError(
+                f"the op {self.name} has no gradient; give it one with register_gradient({self.name!r}) or "
+                "custom_gradient before it runs, or put stop_gradient around its result"
+            )
+        scopes.scope.set(self.device)
+        call = Call(self.inputs, self.outputs, decode_attrs(self.attrs), wanted)
+        results = self.function(call, *[None if g is None else Tensor(g) for g in gradients])
+        return [
+            _fitted(g._handle, model, self.name) if is_wanted and g is not None else None
+            for g, model, is_wanted in zip(results, self.inputs, wanted, strict=True)
+        ]
+
+
+@contextlib.contextmanager
+def unscoped() -> Iterator[None]:
+    """The user's scope and policy are about the user's ops. A gradient goes back along the copies that they made."""
+    with scopes.device(None), placement_policy("silent"):
+        yield
+
+
+def backward(
+    entries: list[Entry], seeds: Iterable[tuple[int, Handle]], sources: Collection[int], tracked: Collection[int]
+) -> dict[int, Handle]:
+    """The gradients that reach the sources, by id. It empties `entries` as it goes. Call it within `unscoped`."""
+    dependent = {source for source in sources if source in tracked}
+    path = []
+    for entry in entries:
+        if not dependent.isdisjoint(entry.input_ids):
+            dependent.update([each for each in entry.output_ids if each in tracked])
+            path.append(entry)
+    entries.clear()
+    pending: dict[int, Handle] = {}
+    found: dict[int, Handle] = {}
+    _accumulate(pending, [seed for seed in seeds if seed[0] in dependent])
+    while path:
+        entry = path.pop()
+        gradients = [pending.pop(each, None) for each in entry.output_ids]
+        if any(gradients):
+            found.update((i, g) for i, g in zip(entry.output_ids, gradients, strict=True) if g and i in sources)
+            wanted = [each in dependent for each in entry.input_ids]
+            _accumulate(pending, zip(entry.input_ids, entry.pull(gradients, wanted), strict=True))
+    return found | pending
+
+
+def _accumulate(totals: dict[int, Handle], terms: Iterable[tuple[int, Handle | None]]) -> None:
+    for key, term in terms:
+        if term is not None:
+            total = totals.get(key)
+            totals[key] = term if total is None else _run("add", total.device, total, term)
+
+
+def _run(op: str, device: Device, /, *operands: Handle, **attrs: Any) -> Handle:
+    return dispatch(OPS[op], operands, encode_attrs(attrs), device)[0]
+
+
+def _fitted(gradient: Handle, model: Model, op: str) -> Handle | None:
+    """It shrinks before it travels."""
+    spec, device = spec_of(model), gradient.device
+    home = model.device
+    if device is home and gradient.spec == spec and spec.is_known:
+        return gradient
+    if isinstance(model, Tensor) and spec.dtype is None and not tracing.active.get():
+        spec = model._handle.settled()
+    if spec.dtype in DISCRETE:
+        return None
+    if device is not home and isinstance(device, ParallelDevice):  # each component had a copy
+        total: dict[int, Handle] = {}
+        _accumulate(total, [(0, _fitted(part._handle, model, op)) for part in device.unpack(Tensor(gradient))])
+        return total[0]
+    if device is not home and home._attracts_ops:  # its parts alone may know their shapes
+        gradient = _run("identity", home, gradient)
+    if spec.dtype is not CELL:
+        gradient = _converted(_unbroadcast(gradient, spec, model, op), spec)
+    return gradient if gradient.device is home else _run("identity", home, gradient)
+
+
+def _unbroadcast(gradient: Handle, spec: Spec, model: Model, op: str) -> Handle:
+    device = gradient.device
+    if not (spec.is_known and gradient.spec.is_known):
+        like = model if isinstance(model, Tensor) and not spec.is_known else zeros_like(Outline(*spec, device))
+        return _run("sum_like", device, gradient, like._handle)
+    if gradient.spec.shape == spec.shape:
+        return gradient
+    axes = _broadcast_axes(spec.shape, gradient.spec.shape, op)
+    total = _run("sum", device, gradient, axis=axes, keepdims=len(spec.shape) == len(gradient.spec.shape))
+    return total if total.spec.shape == spec.shape else _run("reshape", device, total, shape=spec.shape)
+
+
+def _broadcast_axes(small: Shape, large: Shape, op: str) -> tuple[int, ...]:
+    extra = len(large) - len(small)
+    if extra < 0 or any(m not in (1, n) for m, n in zip(small, large[extra:], strict=True)):
+        raise InvalidArgumentError(
+            f"the gradient of {op} gave shape {large} for an input of shape {small}; "
+            "give the input's shape, or one that it broadcasts to"
+        )
+    return tuple(i for i, n in enumerate(large) if i < extra or small[i - extra] != n)
+
+
+def _converted(gradient: Handle, spec: Spec) -> Handle:
+    dtype = gradient.spec.dtype
+    if spec.dtype is None or (dtype is not None and dtype == spec.dtype):
+        return gradient
+    if spec.dtype.kind != "c" and (dtype is None or dtype.kind == "c"):
+        gradient = _run("real", gradient.device, gradient)
+    return _run("astype", gradient.device, gradient, dtype=spec.dtype)

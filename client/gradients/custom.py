@@ -1,0 +1,156 @@
+"""Gradients that users write, for a function or for an op, and stopping a gradient."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from eagermesh.client import nests, scopes, tracing
+from eagermesh.client.array_functions import asarray
+from eagermesh.client.devices import Handle, Operand
+from eagermesh.client.dispatch import dispatch
+from eagermesh.client.gradients import backward  # noqa: F401
+from eagermesh.client.gradients.fitting import CELL, carries_gradient, key_of, zeros_like
+from eagermesh.client.gradients.registry import RULES, Call, Rule
+from eagermesh.client.recording import recorders, recording_by
+from eagermesh.client.tensor import Tensor, Value, apply_op
+from eagermesh.client.variable import Variable, variable_of
+from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.core.ops_state import STATE_OPS, USER_OUTPUTS
+from eagermesh.core.ops_table import OPS
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_registered: set[str] = set()
+
+
+def stop_gradient(x: Value, /) -> Tensor:
+    """The same values, which tapes and accumulators take as constant."""
+    return apply_op("stop_gradient", x)[0]
+
+
+def register_gradient(op_name: str) -> Callable[[_Function], _Function]:
+    """Decorates `gradient(call, *upstream)`, which gives a gradient or None for each input of a user's op.
+
+    `call` has the op's `inputs`, `outputs` and `attrs`. The op itself may be one that only workers have.
+    """
+    if not isinstance(op_name, str) or not op_name.isidentifier():
+        raise InvalidArgumentError(f"write @register_gradient('my_op'), with an op's name, not {op_name!r:.80}")
+    is_taken = op_name in OPS or op_name in RULES or any(op.name == op_name for op in STATE_OPS)
+    if is_taken and op_name not in USER_OUTPUTS and op_name not in _registered:
+        raise InvalidArgumentError(
+            f"{op_name} is built in, and its gradient cannot be replaced; wrap the call with custom_gradient"
+        )
+
+    def register(function: _Function) -> _Function:
+        def rule(call: Call, *upstream: Tensor | None) -> list[Tensor | None]:
+            given = function(call._replace(attrs=dict(call.attrs)), *_or_zeros(upstream, call))
+            return _gradients(given, len(call.inputs), op_name, "input")
+
+        RULES[op_name] = Rule(rule)
+        _registered.add(op_name)
+        return function
+
+    return register
+
+
+def custom_gradient(f: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callable[..., Any]:
+    """Decorates a function that returns `(result, grad)`, so that it returns the result, with that gradient.
+
+    `grad(*upstream)` gives a gradient or None for each positional argument. If `f` reads trainable variables that are
+    not arguments, it is `grad(*upstream, variables)`, and gives `(arguments' gradients, variables' gradients)`.
+    """
+    if not callable(f):
+        raise InvalidArgumentError(f"custom_gradient decorates a function, not {f!r:.80}")
+    name = getattr(f, "__name__", type(f).__name__)
+
+    @functools.wraps(f)
+    def decorated(*args: Any, **kwargs: Any) -> Any:
+        for keyword, value in kwargs.items():
+            if any(isinstance(x, Tensor) and carries_gradient(key_of(x, keyword)) for x in nests.flatten(value)[0]):
+                raise InvalidArgumentError(f"{name} would give no gradient for {keyword}=; pass it by position")
+        if not recorders.get() and not tracing.active.get():
+            return _result_and_grad(f(*args, **kwargs), name)[0]
+        arguments = nests.flatten(args)[0]
+        inputs = [key_of(x, "arguments") for x in arguments if isinstance(x, Tensor)]
+        # Recorders see the body too: `grad` may use its values, and a second derivative then passes through them.
+        reads = _VariableReads()
+        with recording_by((*recorders.get(), reads)):
+            result, grad = _result_and_grad(f(*args, **kwargs), name)
+        passed = {handle.id for handle in inputs}
+        variables = [reads.found[cell] for cell in sorted(reads.found) if cell not in passed]
+        rule = _rule_of(grad, name, [isinstance(x, Tensor) for x in arguments], variables)
+        leaves, structure = nests.flatten(result)
+        values = [_tensor(x)._handle for x in leaves]
+        start = tracing.position()
+        with recording_by(()):
+            outputs = [dispatch(OPS["identity"], [x], "", x.device)[0] for x in values]
+        tracing.record_since(start, name, [*inputs, *(x._resource.handle for x in variables)], outputs, rule)
+        return nests.unflatten(structure, map(Tensor, outputs))
+
+    return decorated
+
+
+class _VariableReads:
+    def __init__(self) -> None:
+        self.found: dict[int, Variable] = {}
+
+    def _record(self, name: str, operands: Sequence[Operand], attrs: str, outputs: Sequence[Handle], rule: Any) -> None:
+        for x in operands:
+            if isinstance(x, Handle) and x.spec.dtype is CELL and name != "variable_update":
+                variable = variable_of.get(x.id)
+                if variable is not None and variable.trainable and carries_gradient(x):
+                    self.found[variable._resource.handle.id] = variable
+
+
+def _result_and_grad(returned: Any, name: str) -> tuple[Any, Callable[..., Any]]:
+    if not isinstance(returned, tuple | list) or len(returned) != 2 or not callable(returned[1]):
+        raise InvalidArgumentError(f"with custom_gradient, {name} must return (result, grad), where grad is a function")
+    return returned[0], returned[1]
+
+
+def _rule_of(grad: Callable[..., Any], name: str, are_tensors: list[bool], variables: list[Variable]) -> Rule:
+    parameters = inspect.signature(grad).parameters
+    takes_variables = "variables" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    if variables and not takes_variables:
+        raise InvalidArgumentError(
+            f"{name} reads {len(variables)} trainable variable(s), so its grad must take `variables=None` and return "
+            "(arguments' gradients, variables' gradients); or make them with trainable=False"
+        )
+    scope = scopes.scope.get()
+
+    def rule(call: Call, *upstream: Tensor | None) -> list[Tensor | None]:
+        filled = _or_zeros(upstream, call)
+        scopes.scope.set(scope)  # the backward pass restores it
+        if not variables:
+            return for_arguments(grad(*filled))
+        given = grad(*filled, variables=list(variables))
+        if not isinstance(given, tuple | list) or len(given) != 2:
+            raise InvalidArgumentError(f"the gradient of {name} must be (arguments' gradients, variables' gradients)")
+        return for_arguments(given[0]) + _gradients(given[1], len(variables), name, "variable")
+
+    def for_arguments(given: Any) -> list[Tensor | None]:
+        """Arguments that are not tensors, such as `self`, may be left out."""
+        if len(nests.flatten(given)[0]) != len(are_tensors):
+            return _gradients(given, sum(are_tensors), name, "tensor argument")
+        gradients = _gradients(given, len(are_tensors), name, "argument")
+        return [gradient for gradient, is_tensor in zip(gradients, are_tensors, strict=True) if is_tensor]
+
+    return Rule(rule, keeps_inputs=False, keeps_outputs=False)
+
+
+def _or_zeros(upstream: Sequence[Tensor | None], call: Call) -> list[Tensor]:
+    return [zeros_like(output) if g is None else g for g, output in zip(upstream, call.outputs, strict=True)]
+
+
+def _gradients(given: Any, count: int, name: str, what: str) -> list[Tensor | None]:
+    leaves = nests.flatten(given)[0] if count or given is not None else []
+    if len(leaves) != count:
+        raise InvalidArgumentError(
+            f"the gradient of {name} gave {len(leaves)} value(s) for {count} {what}(s); give a tensor or None for each"
+        )
+    return [x if x is None else _tensor(x) for x in leaves]
+
+
+def _tensor(x: Value) -> Tensor:
+    return x if isinstance(x, Tensor) else asarray(x)

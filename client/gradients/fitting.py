@@ -1,0 +1,98 @@
+"""What a gradient must be like: the shape, dtype and device of the value that it belongs to.
+
+model  a tensor or an outline, of which only these are read. A variable's cell is a model of the variable's value
+"""
+
+from typing import Any, TypeAlias
+
+from eagermesh.client import tracing
+from eagermesh.client.devices import Handle
+from eagermesh.client.dispatch import dispatch, host_array
+from eagermesh.client.gradients.registry import Outline
+from eagermesh.client.tensor import Tensor
+from eagermesh.client.variable import Variable, variable_of
+from eagermesh.core.dtypes import DTYPES
+from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.core.ops import RESOURCE, Spec
+from eagermesh.core.ops_attrs import encode_attrs
+from eagermesh.core.ops_table import OPS
+
+Model: TypeAlias = Tensor | Outline
+
+CELL = RESOURCE.dtype
+# These carry no gradient.
+DISCRETE = frozenset(dtype for dtype in DTYPES if dtype.kind in "biu")
+
+
+def key_of(x: object, what: str) -> Handle:
+    """The handle that a gradient belongs to. A variable's is its cell."""
+    if not isinstance(x, Tensor):
+        raise InvalidArgumentError(
+            f"{what} must be tensors or variables, or dicts, lists and tuples of them, not {type(x).__name__}; "
+            "make a tensor with eagermesh.asarray(), and compute with that"
+        )
+    handle = x._resource.handle if isinstance(x, Variable) else x._handle
+    return handle.resolved() if isinstance(handle, tracing.Symbol) else handle
+
+
+def value_spec(handle: Handle) -> Spec:
+    if handle.spec.dtype is CELL and (variable := variable_of.get(handle.id)) is not None:
+        return variable._spec
+    return handle.spec
+
+
+def carries_gradient(handle: Handle) -> bool:
+    return value_spec(handle).dtype not in DISCRETE
+
+
+def model_of(handle: Handle) -> Model:
+    """Lets the value go, if its spec says enough."""
+    spec = value_spec(handle)
+    return Outline(spec.shape, spec.dtype, handle.device) if spec.is_known else Tensor(handle)
+
+
+def spec_of(model: Model) -> Spec:
+    if isinstance(model, Outline):
+        return Spec(model.shape, model.dtype)
+    return model._spec if isinstance(model, Variable) else value_spec(model._handle)
+
+
+def zeros_like(model: Model) -> Tensor:
+    return _filled(model, 0)
+
+
+def ones_like(model: Model) -> Tensor:
+    return _filled(model, 1)
+
+
+def given_for(value: Any, handle: Handle, what: str) -> Handle:
+    """A user's output gradient or tangent, with the handle's dtype and device. It must have the shape already."""
+    spec, device = value_spec(handle), handle.device
+    given = value._handle if isinstance(value, Tensor) else tracing.put(device, host_array(value), borrowed=True)
+    shape, dtype = given.spec
+    is_too_complex = dtype is not None and spec.dtype is not None and dtype.kind == "c" != spec.dtype.kind
+    if is_too_complex or _conflict(shape, spec.shape):
+        raise InvalidArgumentError(
+            f"{what} has {given.spec} for a tensor of {spec}; give the same shape, and real values for a real tensor"
+        )
+    if spec.dtype is not None and dtype != spec.dtype:
+        (given,) = dispatch(OPS["astype"], [given], encode_attrs({"dtype": spec.dtype}), given.device)
+    given = Tensor(given).to_device(device)._handle
+    if given.spec.is_known and spec.is_known:
+        return given
+    model = zeros_like(Tensor(handle))._handle if spec.is_known else handle
+    return dispatch(OPS["broadcast_like"], [given, model], "", device)[0]
+
+
+def _conflict(a: Any, b: Any) -> bool:
+    if a is None or b is None:
+        return False
+    return len(a) != len(b) or any(m != n and None not in (m, n) for m, n in zip(a, b, strict=True))
+
+
+def _filled(model: Model, value: int) -> Tensor:
+    spec = spec_of(model)
+    if isinstance(model, Tensor) and not spec.is_known:
+        return Tensor(dispatch(OPS["fill_like"], [model._handle], encode_attrs({"value": value}), model.device)[0])
+    attrs = encode_attrs({"shape": spec.shape, "value": value, "dtype": spec.dtype})
+    return Tensor(dispatch(OPS["full"], (), attrs, model.device)[0])

@@ -1,0 +1,165 @@
+"""Reverse mode: record ops as they are issued, and go back over them."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+from eagermesh.client import nests
+from eagermesh.client.devices import Handle, Operand
+from eagermesh.client.gradients.backward import Entry, backward, passes_nothing, unscoped
+from eagermesh.client.gradients.fitting import (
+    CELL,
+    DISCRETE,
+    carries_gradient,
+    given_for,
+    key_of,
+    ones_like,
+    zeros_like,
+)
+from eagermesh.client.recording import Recorder, recorders
+from eagermesh.client.tensor import Tensor
+from eagermesh.client.variable import Variable, variable_of
+from eagermesh.core.errors import InvalidArgumentError
+
+
+class GradientTape:
+    """Within `with`, records the ops of this thread or asyncio task that depend on something watched.
+
+    Unless it is `persistent`, it gives gradients once, and lets each value go as soon as it has been used.
+    """
+
+    def __init__(self, persistent: bool = False, watch_accessed_variables: bool = True) -> None:
+        self._persistent, self._watches_variables = persistent, watch_accessed_variables
+        self._is_paused = False
+        self.reset()
+
+    def __enter__(self) -> Self:
+        self._check_unspent()
+        start_recording(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        end_recording(self)
+
+    def watch(self, tensor: Any) -> None:
+        """Takes a tensor, a variable or a nest of them. Integers and booleans have no gradient, watched or not."""
+        for x in nests.flatten(tensor)[0]:
+            handle = key_of(x, "what a tape watches")
+            if carries_gradient(handle):
+                self._tracked.add(handle.id)
+                if isinstance(x, Variable):
+                    self._variables[handle.id] = x
+
+    def watched_variables(self) -> tuple[Variable, ...]:
+        """In the order in which they were made."""
+        return tuple(self._variables[cell] for cell in sorted(self._variables))
+
+    @contextlib.contextmanager
+    def stop_recording(self) -> Iterator[None]:
+        """To this tape, what is computed within is constant."""
+        was_paused, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = was_paused
+
+    def reset(self) -> None:
+        """Forgets all that it has recorded and watched."""
+        self._entries: list[Entry] = []
+        self._tracked: set[int] = set()  # the ids of what is watched, and of what depends on that
+        self._variables: dict[int, Variable] = {}
+        self._is_spent = False
+
+    def gradient(
+        self, target: Any, sources: Any, output_gradients: Any = None, unconnected_gradients: str = "none"
+    ) -> Any:
+        """The gradient of the sum of all targets' elements, nested as `sources` is, each on its source's device.
+
+        `output_gradients`, nested as `target` is, weighs the elements. A source that no target depends on gets None,
+        or zeros with `unconnected_gradients="zero"`.
+        """
+        self._check_unspent()
+        check_unconnected(unconnected_gradients)
+        leaves, structure = nests.flatten(sources)
+        keys = [key_of(x, "sources") for x in leaves]
+        with unscoped():
+            seeds = _seeds(target, output_gradients)
+            self._is_spent = not self._persistent
+            entries = self._entries.copy() if self._persistent else self._entries
+            found = backward(entries, seeds, {key.id for key in keys}, self._tracked)
+            return nests.unflatten(structure, [answer(found.get(x.id), x, unconnected_gradients) for x in keys])
+
+    def _record(self, name: str, operands: Sequence[Operand], attrs: str, outputs: Sequence[Handle], rule: Any) -> None:
+        if self._is_paused or self._is_spent or passes_nothing(name, rule):
+            return
+        tracked, depends = self._tracked, False
+        for x in operands:
+            if isinstance(x, Handle):
+                if x.spec.dtype is CELL and self._watches_variables:
+                    self._notice(x)
+                depends = depends or x.id in tracked
+        if depends and (carriers := [x.id for x in outputs if x.spec.dtype not in DISCRETE]):
+            tracked.update(carriers)
+            self._entries.append(Entry(name, operands, attrs, outputs, rule))
+
+    def _notice(self, cell: Handle) -> None:
+        variable = variable_of.get(cell.id)
+        if variable is not None and variable.trainable and variable.dtype not in DISCRETE:
+            whole = variable._resource.handle.id
+            self._tracked.add(whole)
+            self._variables[whole] = variable
+
+    def _check_unspent(self) -> None:
+        if self._is_spent:
+            raise InvalidArgumentError(
+                "this tape has given its gradients and freed what it recorded; "
+                "ask for all sources in one call, or make it with persistent=True"
+            )
+
+
+def start_recording(recorder: Recorder) -> None:
+    if recorder in recorders.get():
+        raise InvalidArgumentError(f"this {type(recorder).__name__} is recording already; to nest, make another")
+    recorders.set((*recorders.get(), recorder))
+
+
+def end_recording(recorder: Recorder) -> None:
+    """Recorders need not end in the reverse of the order in which they started."""
+    recorders.set(tuple(other for other in recorders.get() if other is not recorder))
+
+
+def check_unconnected(choice: object) -> None:
+    if choice not in ("none", "zero"):
+        raise InvalidArgumentError(f"unconnected_gradients is 'none' or 'zero', not {choice!r:.80}")
+
+
+def answer(derivative: Handle | None, key: Handle, unconnected: str) -> Tensor | None:
+    if derivative is not None:
+        return Tensor(derivative)
+    return zeros_like(Tensor(key)) if unconnected == "zero" else None
+
+
+def _seeds(target: Any, output_gradients: Any) -> list[tuple[int, Handle]]:
+    leaves, structure = nests.flatten(target)
+    keys = [key_of(x, "targets") for x in leaves]
+    weights = (
+        [None] * len(keys) if output_gradients is None else paired(structure, output_gradients, "output_gradients")
+    )
+    return [
+        (key.id, ones_like(Tensor(key))._handle if weight is None else given_for(weight, key, "output_gradients"))
+        for key, weight in zip(keys, weights, strict=True)
+        if carries_gradient(key)
+    ]
+
+
+def paired(structure: nests.Structure, values: Any, what: str) -> list[Any]:
+    """A value for each leaf. That of a lone tensor may be a list of numbers, or be in a list of its own."""
+    if structure is None:
+        is_wrapped = isinstance(values, list | tuple) and len(values) == 1 and isinstance(values[0], Tensor)
+        return list(values) if is_wrapped else [values]
+    leaves = nests.leaves_like(structure, values)
+    if leaves is None:
+        raise InvalidArgumentError(
+            f"{what} must be nested as the tensors that they belong to are, with a tensor or an array for each"
+        )
+    return leaves
