@@ -115,6 +115,18 @@ CASES = {op.name: BINARY if op.takes_scalars else UNARY for op in ELEMENTWISE_OP
     + on([(3, 3), (2, 3, 3), (2, 3)], subscripts=["ii", "...ii->...i"]),
     "one_hot": each([abs(INDICES)], num_classes=[3], dtype=[em.float32, em.bool]),
     "relu": UNARY,
+    # Gradients and traces
+    **dict.fromkeys(["flat_positions", "stop_gradient"], UNARY),
+    "as_matrix": on([(3,), (2, 3)], axis=[-1, -2]),
+    "broadcast_like": each([(3,), (3, 3)], axis=[(), -1]),
+    "ensure_shape": each([(2, 3)], shape=[(2, None), (3, None), (2,)]),
+    "fill_like": on([(), (2, 3)], value=[1], dtype=[None, em.int8]),
+    "recurrence": each([np.arange(10.0).reshape(2, 5), np.arange(10, 0, -1).reshape(2, 5)], axis=[0, -1]),
+    "reduced_count": on([(2, 3, 4)], axis=[None, -1, (0, 2)], dtype=[em.float32]),
+    "reshape_like": each([(2, 3), (6, 1)]),
+    "scatter_add": each([(2, 2), (3,), INDICES], key=[("operand",)]) + each([(2,), (3,)], key=[(slice(1, None),)]),
+    "split_like": each([(2, 3), (2, 1), (2, 2)], axis=[1, -1]) + each([(5,), (2, 2), ()], axis=[None]),
+    "sum_like": pairs([(2, 1, 3)], [(), (3,), (2, 1, 1), (2, 1, 3)]),
 }
 
 
@@ -153,11 +165,49 @@ def _einsum(*xs, subscripts):
     return np.einsum(subscripts, *(x.astype(np.result_type(*xs)) for x in xs))
 
 
+def _ensure_shape(x, shape):
+    if any(m not in (None, n) for m, n in zip(shape, x.shape, strict=True)):
+        raise ValueError
+    return x
+
+
+def _recurrence(factors, terms, axis):
+    steps = zip(np.unstack(factors, axis=axis), np.unstack(terms, axis=axis), strict=True)
+    return np.stack(list(itertools.accumulate(steps, lambda y, step: step[0] * y + step[1], initial=0))[1:], axis)
+
+
+def _gathered(x, places, model):
+    """Sums the elements of x that have each position in the model."""
+    totals = [x[places == i].astype("f4" if x.dtype in HALVES else x.dtype).sum() for i in range(model.size)]
+    return np.array(totals).astype(x.dtype).reshape(model.shape)
+
+
+def _split_like(x, *models, axis):
+    owners = np.concat([np.full(model.shape, i) for i, model in enumerate(models)], axis=axis)
+    return tuple(x[owners == i].reshape(model.shape) for i, model in enumerate(models))
+
+
+def _positions(x):
+    return np.arange(x.size).reshape(x.shape)
+
+
 _rng = np.random.default_rng
 _WIDENED = ["cumulative_prod", "cumulative_sum", "mean", "prod", "std", "sum", "var"]
 _REFERENCES = {name: _in_float32(getattr(np, name)) for name in _WIDENED} | {
     "argsort": _argsort,
+    "as_matrix": lambda x, axis: x if x.ndim > 1 else x[:, None] if axis == -1 else x[None],
     "astype": lambda x, dtype: x.astype(dtype),
+    "broadcast_like": lambda x, model, axis: np.broadcast_to(x[:, None] if axis == -1 else x, model.shape),
+    "ensure_shape": _ensure_shape,
+    "fill_like": lambda model, value, dtype: np.full_like(model, value, dtype),
+    "flat_positions": _positions,
+    "recurrence": _recurrence,
+    "reduced_count": lambda model, axis, dtype: np.ones(model.shape, dtype).sum(axis).max(),
+    "reshape_like": lambda x, model: x.reshape(model.shape),
+    "scatter_add": lambda x, model, *arrays, key: _gathered(x, _positions(model)[arrays or key], model),
+    "split_like": _split_like,
+    "stop_gradient": lambda x: x,
+    "sum_like": lambda x, model: _gathered(x, np.broadcast_to(_positions(model), x.shape), model),
     "concat": lambda *xs, axis: np.concat(xs, axis=axis),
     "einsum": _einsum,
     "eye": lambda shape, k, dtype: np.eye(*shape, k, dtype),

@@ -118,7 +118,7 @@ def test_each_function_runs_its_op_on_a_worker(ctx):  # noqa: F811
     queued = []
     for name in CASES:
         public = name.removeprefix("random_")
-        homes = [home for home in (em.linalg, em.fft, em.random, em) if hasattr(home, public)]
+        homes = [home for home in (em.linalg, em.fft, em.random, em, em.ops) if hasattr(home, public)]
         function = FUNCTIONS.get(name) or getattr(homes[0], public)
         dtypes = [(em.float32, em.float64), (em.int16, em.int8)]
         for arrays, attrs, expected in trials(name, dtypes):
