@@ -32,12 +32,15 @@ _HOMES = {
     "client.dtype_names": (
         "bfloat16 bool complex64 complex128 float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64"
     ),
+    "client.functions.control_flow": "cond while_loop",
     "client.functions.function": "function",
     "client.functions.graph": "Graph",
     "client.gradients.numerical": "numerical_grad",
     "client.executors": "Executor",
     "client.placement": "placement_policy",
     "client.fifo_queue": "FIFOQueue",
+    "client.functions.metadata": "collect_graphs",
+    "client.functions.passes": "register_pass unregister_pass",
     "client.functions.tensor_spec": "TensorSpec",
     "client.gradients.custom": "custom_gradient register_gradient stop_gradient",
     "client.gradients.forward": "ForwardAccumulator",
