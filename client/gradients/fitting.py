@@ -75,7 +75,7 @@ def given_for(value: Any, handle: Handle, what: str) -> Handle:
         raise InvalidArgumentError(
             f"{what} has {given.spec} for a tensor of {spec}; give the same shape, and real values for a real tensor"
         )
-    if spec.dtype is not None and dtype != spec.dtype:
+    if spec.dtype is not None and (dtype is None or dtype != spec.dtype):
         (given,) = dispatch(OPS["astype"], [given], encode_attrs({"dtype": spec.dtype}), given.device)
     given = Tensor(given).to_device(device)._handle
     if given.spec.is_known and spec.is_known:
