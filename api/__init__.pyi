@@ -159,6 +159,7 @@ from eagermesh.client.executors import Executor as Executor
 from eagermesh.client.fifo_queue import FIFOQueue as FIFOQueue
 from eagermesh.client.functions.control_flow import cond as cond
 from eagermesh.client.functions.control_flow import while_loop as while_loop
+from eagermesh.client.functions.function import function as function
 from eagermesh.client.functions.graph import Graph as Graph
 from eagermesh.client.functions.metadata import collect_graphs as collect_graphs
 from eagermesh.client.functions.passes import register_pass as register_pass

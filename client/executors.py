@@ -1,16 +1,20 @@
 """How a thread's ops are issued: whether calls wait, how much may be in flight, and what can be cancelled."""
 
+import contextlib
 import itertools
 import sys
 import threading
 import weakref
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Self
 
-from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.core.deadline import Deadline
+from eagermesh.core.errors import AbortedError, DeadlineError, InvalidArgumentError
 
 if TYPE_CHECKING:
+    from eagermesh.client.device_set import DeviceSet
     from eagermesh.client.devices import Handle
     from eagermesh.client.op_stream import OpStream
 
@@ -67,6 +71,29 @@ def current_id() -> int:
     asyncio = sys.modules.get("asyncio")
     task = asyncio and asyncio._get_running_loop() and asyncio.current_task()
     return _implicit_ids.setdefault(task or threading.current_thread(), _next_id())
+
+
+def is_synchronous() -> bool:
+    executors = entered.get()
+    return bool(executors) and not executors[-1]._asynchronous
+
+
+@contextlib.contextmanager
+def cancellable(owner: "DeviceSet") -> Iterator[Callable[[], None]]:
+    """For a loop that this process runs. What it gives raises once that is cancelled or has taken too long."""
+    future, deadline = Future[None](), Deadline(owner.timeout)
+
+    def check() -> None:
+        if future.cancelled():
+            raise AbortedError("a loop was cancelled")
+        if deadline.expired:
+            raise DeadlineError(f"a loop has run for {deadline.seconds:g} s; raise op_timeout or EAGERMESH_TIMEOUT")
+
+    blocked_here[future] = current_id(), owner.context_id
+    try:
+        yield check
+    finally:
+        del blocked_here[future]
 
 
 def wait_for(handle: "Handle") -> None:

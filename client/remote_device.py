@@ -17,11 +17,14 @@ from eagermesh.core.devices import cpu_of
 from eagermesh.core.dtypes import Array, dtype_from_code, packed
 from eagermesh.core.errors import StaleHandleError
 from eagermesh.core.ops import RESOURCE, Op, Spec
-from eagermesh.server.eager_protocol import INLINE_BYTES, Failure, encode_member, encode_scalar
+from eagermesh.core.ops_attrs import encode_scalar
+from eagermesh.core.resources import DONE
+from eagermesh.server.eager_protocol import INLINE_BYTES, Failure, encode_member
 
 if TYPE_CHECKING:
     from eagermesh.client.device_set import DeviceSet
 
+_END = Spec((), DONE[0].dtype)
 _OUR_FRAMES = 2  # above _execute: dispatch, and whatever called that
 _BYTES_OF_AN_OP = 4096  # a queued upload counts against the cap on work in flight as one op for each of these
 
@@ -109,12 +112,7 @@ class RemoteDevice(Device):
         return not first._closed and not (first.lease and first.lease.stream.failure)
 
     def _execute(self, op: Op, attrs: str, operands: Sequence[Operand], specs: Sequence[Spec]) -> list[Handle]:
-        stream = self.open().stream
-        entered = executors.entered.get()
-        stream.admit(1, entered[-1]._max_in_flight if entered else executors.MAX_IN_FLIGHT)
-        executor = executors.current_id() if op.has_effects else 0
-        if executor and entered:
-            entered[-1]._streams.add(stream)
+        stream, executor = self._admit(cancellable=op.has_effects)
         encoded: list[object] = []
         for operand in operands:
             if isinstance(operand, Handle):
@@ -128,6 +126,29 @@ class RemoteDevice(Device):
             ("op", op.name, attrs, encoded, [output.id for output in outputs], origin(_OUR_FRAMES), executor)
         )
         return outputs
+
+    def call(
+        self, name: str, program_id: int, inputs: Sequence[Handle], results: Sequence[tuple[Spec, Device]]
+    ) -> list[Handle]:
+        """Runs a program on this device's task. After the results comes a handle that only tells of its end."""
+        stream, executor = self._admit(cancellable=True)
+        for handle in inputs:
+            if handle.device not in self.siblings and self not in handle.mirrors:
+                self._mirror(stream, handle)
+        outputs = [Handle(device, spec) for spec, device in (*results, (_END, self))]
+        for output in outputs:
+            stream.drop_with(output, output.id)
+        ids = [[handle.id for handle in handles] for handles in (inputs, outputs)]
+        stream.outbox.put(("call", name, program_id, *ids, origin(), executor))
+        return outputs
+
+    def _admit(self, *, cancellable: bool) -> tuple[OpStream, int]:
+        """Waits for room for one op, and gives the id of its executor if that matters."""
+        stream, entered = self.open().stream, executors.entered.get()
+        stream.admit(1, entered[-1]._max_in_flight if entered else executors.MAX_IN_FLIGHT)
+        if cancellable and entered:
+            entered[-1]._streams.add(stream)
+        return stream, executors.current_id() if cancellable else 0
 
     def _put(self, array: Array, *, borrowed: bool) -> Handle:
         stream = self.open().stream

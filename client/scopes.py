@@ -33,6 +33,15 @@ def forget(devices: DeviceSet) -> None:
         _open.remove(devices)
 
 
+@contextlib.contextmanager
+def as_default(devices: DeviceSet) -> Iterator[None]:
+    token = _chosen.set(devices)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
 def default_devices() -> DeviceSet:
     """Those of the context that this thread chose last, or else of the newest that is open."""
     chosen = _chosen.get()

@@ -1,6 +1,7 @@
 """While a trace is active, an op becomes a node in place of running, and gives symbols in place of values."""
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -10,19 +11,19 @@ from eagermesh.client import scopes
 from eagermesh.client.devices import Device, Handle, Operand, next_id
 from eagermesh.client.origins import origin
 from eagermesh.client.recording import record, recording_by
+from eagermesh.collectives.diversion import active_trace
 from eagermesh.core.devices import DeviceName
 from eagermesh.core.dtypes import Array
 from eagermesh.core.errors import InvalidArgumentError
 from eagermesh.core.graph import CONSTANT, PLACEHOLDER, Action, Dataflow, Edge, Node, Region
 from eagermesh.core.ops import Op, Spec, refusal
+from eagermesh.core.ops_state import TRACEABLE_EFFECTS
 
 # Effects of one chain keep their order. The chain of a variable's op is its task.
 COLLECTIVES = "collectives"
 EVERY_CHAIN = "every chain"
 
-_TRACEABLE_EFFECTS = ("variable_read", "variable_update")
-
-active: ContextVar["Trace | None"] = ContextVar("eagermesh trace", default=None)
+active: ContextVar["Trace | None"] = active_trace
 # What the symbols of finished traces stand for, while code that kept some of them runs again.
 bindings: ContextVar[tuple[Mapping[Edge, Handle], ...]] = ContextVar("eagermesh bindings", default=())
 
@@ -54,8 +55,8 @@ class Symbol(Handle):
     def resolved(self) -> Handle:
         """What it is bound to, or itself while its trace lasts."""
         for bound in reversed(bindings.get()):
-            if self.edge in bound:
-                return bound[self.edge]
+            if handle := bound.get(self.edge):
+                return handle.resolved() if isinstance(handle, Symbol) else handle
         trace = active.get()
         while trace and trace is not self.trace:
             trace = trace.parent
@@ -76,7 +77,9 @@ class Trace:
         self.owner = scopes.NO_CONTEXT  # the root's counts
         self.nodes: list[Node] = []
         self.captures: dict[int, tuple[Handle, Symbol]] = {}
+        self.wholes: dict[int, Handle] = {}  # tensors on custom devices whose parts it may capture. The root's count
         self.regions: list[Region] = []
+        self.channels: dict[tuple[Device, str], list[Handle | None]] = {}  # unmatched sends, or None for each recv
         self._uses: Counter[str] = parent._uses if parent else Counter()
         self._last: dict[Hashable, Node] = {}
 
@@ -100,7 +103,7 @@ class Trace:
     def add_op(
         self, op: Op, attrs: str, operands: Sequence[Operand], specs: Sequence[Spec], device: Device
     ) -> list[Handle]:
-        if op.has_effects and op.name not in _TRACEABLE_EFFECTS:
+        if op.has_effects and op.name not in TRACEABLE_EFFECTS:
             raise InvalidArgumentError(
                 f"{op.name} cannot be traced, since it would happen anew at each call of {self.root.name}; "
                 "make variables and queues, and publish or look up tensors, outside it"
@@ -159,7 +162,18 @@ class Trace:
         placeholders = [*inputs, *(symbol for _, symbol in self.captures.values())]
         return Dataflow(list(self.nodes), [symbol.edge.node for symbol in placeholders], edges, list(self.regions))
 
+    def close(self) -> None:
+        """Lets go of what it used, which its symbols would otherwise keep until a collection."""
+        self.captures, self.wholes, self.regions, self.channels = {}, {}, [], {}
 
+
+def note_whole(handle: Handle) -> None:
+    """Its parts are about to be used. A tape around a later call must learn what they are parts of."""
+    if (trace := active.get()) and not any(isinstance(leaf, Symbol) for leaf in leaves_of(handle)):
+        trace.root.wholes[handle.id] = handle
+
+
+@functools.lru_cache(maxsize=4096)
 def task_of(device: str) -> str:
     return str(DeviceName.parse(device)._replace(kind=None, number=None))
 

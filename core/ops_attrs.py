@@ -60,3 +60,17 @@ def encode_attrs(attrs: dict[str, Any]) -> str:
 def decode_attrs(text: str) -> dict[str, Any]:
     """The result is shared: do not change it."""
     return {name: _revive(value) for name, value in json.loads(text or "{}").items()}
+
+
+def encode_scalar(scalar: complex) -> list[float]:
+    """An operand that is a Python number. In a list, it cannot be taken for an id."""
+    return [scalar.real, scalar.imag] if isinstance(scalar, complex) else [scalar]
+
+
+def decode_scalar(encoded: object) -> complex:
+    match encoded:
+        case [int() | float() as number]:
+            return number
+        case [float() as real, float() as imaginary]:
+            return complex(real, imaginary)
+    raise InvalidArgumentError(f"{encoded!r:.80} is neither a tensor's id nor a scalar")

@@ -23,6 +23,9 @@ LAZY = Spec((None,), None)  # type: ignore[arg-type]
 # How many outputs each of the users' ops in this process has.
 USER_OUTPUTS: dict[str, int] = {}
 
+# The others may block, or make what a later call would make again.
+TRACEABLE_EFFECTS = ("variable_read", "variable_update")
+
 _DONE = Spec((), DONE[0].dtype)
 _UPDATES: dict[str, Callable[[Array, Array], Array]] = {
     "assign": lambda old, new: new if new.shape == old.shape else np.full_like(old, new),

@@ -17,12 +17,15 @@ from eagermesh.core.errors import (
     ResourceExhaustedError,
 )
 from eagermesh.core.ops import Op, run
+from eagermesh.core.ops_attrs import decode_scalar
 from eagermesh.core.ops_table import OPS
+from eagermesh.core.programs import Program
 from eagermesh.core.running import explain, layout_of, start
 from eagermesh.core.site import Site
+from eagermesh.server.eager_functions import Functions
 from eagermesh.server.eager_groups import Groups
 from eagermesh.server.eager_parking import Job, Parking
-from eagermesh.server.eager_protocol import Failure, decode_member, decode_scalar, send_frame, send_value
+from eagermesh.server.eager_protocol import Failure, decode_member, send_frame, send_value
 from eagermesh.server.eager_store import Pending, Store
 from eagermesh.server.eager_transfers import Puller
 
@@ -44,6 +47,7 @@ class Executor:
         self._parking = parking
         self._puller = puller
         self._groups = groups
+        self._functions = Functions(site, parking.post)
         self._unreported: list[tuple[int, Failure]] = []
         self._bytes_from_client = 0
         self._bytes_to_client = 0
@@ -55,9 +59,13 @@ class Executor:
                 self._run_op(name, attrs, operands, outputs, origin, executor)
                 return
             case ["drop", held_id]:
-                if not self._store.drop(held_id):
+                if not self._store.drop(held_id) and not self._functions.drop(held_id):
                     self._parking.after_chain(("group", held_id), partial(self._groups.drop, held_id))
                 return
+            case ["call", name, program_id, inputs, outputs, origin, executor]:
+                self._call(name, self._functions.find(program_id), inputs, outputs, origin, executor)
+            case ["define", program_id, graph_id, new_nodes, program]:
+                self._functions.define(program_id, graph_id, new_nodes, program)
             case ["put", tensor_id] if (value := next(arrays, None)) is not None:
                 self._put(tensor_id, value)
             case ["fetch", request, tensor_id]:
@@ -108,6 +116,20 @@ class Executor:
             failure = self._blame(name, origin, outputs, error)
             for output in outputs:
                 store.put(output, failure)
+
+    def _call(
+        self,
+        name: str,
+        program: Program | Failure,
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        origin: str,
+        executor: int,
+    ) -> None:
+        chain = executor if isinstance(program, Program) and program.has_effects else None
+        compute = partial(self._functions.run, program, len(outputs))
+        job = Job(outputs, compute, partial(self._blame, name, origin, outputs), chain, executor)
+        self._parking.submit(job, [self._store.get(tensor_id) for tensor_id in inputs])
 
     def _compute(self, op: Op | None, attrs: str, output_count: int, values: list[Any]) -> Any:
         if spoiled := [value for value in values if type(value) is Failure]:
@@ -180,6 +202,7 @@ class Executor:
     def _stats(self) -> dict[str, Any]:
         return {
             **self._store.usage(),
+            **self._functions.usage(),
             "bytes_from_client": self._bytes_from_client,
             "bytes_to_client": self._bytes_to_client,
             "bytes_from_workers": self._puller.bytes_pulled,

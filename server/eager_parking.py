@@ -33,7 +33,7 @@ class Parking:
     """Belongs to the executor's thread. `post` has that thread call a function, and may be called from any."""
 
     def __init__(self, store: Store, timeout: float, post: Callable[[Callable[[], None]], None]) -> None:
-        self._store, self._timeout, self._post = store, timeout, post
+        self._store, self._timeout, self.post = store, timeout, post
         self._unfinished: dict[Job, None] = {}
         self._deadlines: dict[Job, Deadline] = {}  # soonest first
         self._last: dict[Hashable, Job] = {}
@@ -118,7 +118,7 @@ class Parking:
             if isinstance(values, Future):
                 if not values.done():
                     job.blocked_on, self._deadlines[job] = values, Deadline(self._timeout)
-                    values.add_done_callback(lambda future: self._post(partial(self._conclude, job, future.result)))
+                    values.add_done_callback(lambda future: self.post(partial(self._conclude, job, future.result)))
                     return
                 values = values.result()
             if len(values) != len(job.outputs):

@@ -9,7 +9,10 @@ On an op stream, each of the client's messages is a batch of instructions, which
                                                  an operand is an id, [number] or [real, imaginary]. The origin is the
                                                  client's line. One executor's ops with effects wait for each other
     ["put", id]                                  stores the frame's next array
-    ["drop", id]                                 frees a tensor or a group
+    ["drop", id]                                 frees a tensor, a group, a graph or a program
+    ["define", id, graph id, new nodes, program] as core/programs.py spells them
+    ["call", name, program id, input ids, output ids, origin, executor]
+                                                 the last output only tells of the call's end
     ["form", id, key, members, ranks]            forms a group, in which this worker holds those ranks
     ["collective", group id, call, attrs, input ids, output ids]
     ["cancel", executor]                         ends its waiting ops with effects; null means every executor
@@ -41,7 +44,7 @@ from eagermesh.collectives.links.endpoint import Card
 from eagermesh.collectives.mesh import Member
 from eagermesh.core.dtypes import Array, bytes_of, dtype_code, dtype_from_code, packed
 from eagermesh.core.errors import Error, InvalidArgumentError, ResourceExhaustedError, error_from_name, error_name
-from eagermesh.core.ops import Scalar, Spec
+from eagermesh.core.ops import Spec
 
 OP_STREAM = "eager.ops"
 PULLS = "eager.pulls"
@@ -70,19 +73,6 @@ class Failure(NamedTuple):
 
     def error(self) -> Error:
         return error_from_name(self.kind, self.message)
-
-
-def encode_scalar(scalar: Scalar) -> list[float]:
-    return [scalar.real, scalar.imag] if isinstance(scalar, complex) else [scalar]
-
-
-def decode_scalar(encoded: object) -> Scalar:
-    match encoded:
-        case [int() | float() as number]:
-            return number
-        case [float() as real, float() as imaginary]:
-            return complex(real, imaginary)
-    raise InvalidArgumentError(f"{encoded!r:.80} is neither a tensor's id nor a scalar")
 
 
 def encode_member(member: Member) -> list[object]:

@@ -1,0 +1,110 @@
+"""A call's arguments: which of them feed the graph, and what decides whether a trace fits them."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from eagermesh.client import nests, scopes, tracing
+from eagermesh.client.array_functions import asarray
+from eagermesh.client.devices import Handle
+from eagermesh.client.functions.concrete import check_argument
+from eagermesh.client.functions.tensor_spec import TensorSpec
+from eagermesh.client.tensor import Tensor
+from eagermesh.client.variable import Variable
+from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.core.ops import SCALAR_TYPES, Spec
+
+
+class Fed(NamedTuple):
+    """An argument that becomes a placeholder."""
+
+    given: Tensor | None
+    handle: Handle
+    declared: Spec | None
+
+    def spec_of(self, leaf: Handle) -> Spec:
+        return self.declared or leaf.settled()
+
+
+class Arguments:
+    def __init__(self, leaves: list[Any], structure: nests.Structure) -> None:
+        self.leaves, self.structure = leaves, structure
+        self.fed = [leaf for leaf in leaves if type(leaf) is Fed]
+
+    @classmethod
+    def of(cls, nest: Any) -> "Arguments":
+        leaves, structure = nests.flatten(nest)
+        return cls([_fed_or_fixed(leaf) for leaf in leaves], structure)
+
+    @classmethod
+    def declared(cls, function: str, signature: Sequence[Any], values: Sequence[Any]) -> "Arguments":
+        """The values are in the signature's order."""
+        if len(values) != len(signature):
+            raise InvalidArgumentError(
+                f"{function} has {len(signature)} arguments in its input_signature, and got {len(values)}"
+            )
+        specs, structure = nests.flatten(tuple(signature))
+        leaves: list[Any] = []
+        for position, (wanted, value) in enumerate(zip(signature, values, strict=True)):
+            found = [value] if isinstance(wanted, TensorSpec) else nests.leaves_like(nests.flatten(wanted)[1], value)
+            if found is None:
+                raise InvalidArgumentError(f"argument {position} of {function} is not nested as {wanted!r:.200} is")
+            for x in found:
+                leaves.append(_fitted(function, f"argument {position}", specs[len(leaves)]._spec, x))
+        return cls(leaves, structure)
+
+    def key(self, function: str) -> Hashable:
+        scope = scopes.scope.get()
+        where = scopes.default_devices().context_id, scope and str(scope)
+        key = where, self.structure, tuple(map(_key_of, self.leaves))
+        try:
+            hash(key)
+        except TypeError as error:
+            raise InvalidArgumentError(
+                f"{function} cannot tell whether a trace fits its arguments ({error}); "
+                "pass tensors, arrays, hashable values, or dicts, lists and tuples of them"
+            ) from None
+        return key
+
+
+def _fed_or_fixed(leaf: Any) -> Any:
+    if isinstance(leaf, Variable):
+        return leaf
+    if isinstance(leaf, Tensor):
+        return Fed(leaf, leaf._handle, None)
+    if isinstance(leaf, np.ndarray | np.generic):
+        return Fed(None, asarray(leaf)._handle, None)
+    return _standing_for(leaf._spec) if isinstance(leaf, TensorSpec) else leaf
+
+
+def _standing_for(spec: Spec) -> Fed:
+    """Made as a tensor on the scope's device would be, which may be a custom one."""
+    with tracing.Trace("a signature").entered():
+        return Fed(None, asarray(0)._handle, spec)
+
+
+def _fitted(function: str, argument: str, spec: Spec, value: Any) -> Fed:
+    if isinstance(value, TensorSpec):
+        return _standing_for(spec)
+    given = value if isinstance(value, Tensor) else None
+    if given is None:
+        # Python's numbers have no width of their own.
+        weak = type(value) in (*SCALAR_TYPES, list, tuple) and np.can_cast(
+            np.asarray(value).dtype, spec.dtype, "same_kind"
+        )
+        value = asarray(value, dtype=spec.dtype if weak else None)
+    handle = value._handle
+    for leaf in tracing.leaves_of(handle):
+        check_argument(function, argument, spec, leaf)
+    return Fed(given, handle, spec)
+
+
+def _key_of(leaf: Any) -> Hashable:
+    if type(leaf) is Fed:
+        parts = tuple((leaf.spec_of(x), x.device._name) for x in tracing.leaves_of(leaf.handle))
+        return leaf.handle.device._name, leaf.handle.device._owner.context_id, parts
+    if isinstance(leaf, Variable):
+        return Variable, leaf._resource.handle.id
+    # As text, since NaN differs from itself, and -0.0 equals 0.0.
+    return type(leaf), repr(leaf) if isinstance(leaf, float | complex) else leaf

@@ -1,0 +1,118 @@
+"""One traced graph, as something to call."""
+
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+from eagermesh.client import nests, scopes, tracing
+from eagermesh.client.array_functions import asarray
+from eagermesh.client.device_set import DeviceSet
+from eagermesh.client.devices import Handle
+from eagermesh.client.functions import rendering
+from eagermesh.client.functions.executable import Executable
+from eagermesh.client.functions.library import Library
+from eagermesh.client.functions.replay import recorded_leaves, replay
+from eagermesh.client.recording import recorders
+from eagermesh.client.tensor import Tensor, Value
+from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.core.graph import Dataflow
+from eagermesh.core.ops import Spec
+from eagermesh.core.ops_partial import admits
+
+
+class Captured(NamedTuple):
+    handles: Sequence[Handle]  # the graph's last inputs
+    wholes: Sequence[Handle] = ()  # the tensors on custom devices of which some of those are parts
+
+
+class Results(NamedTuple):
+    structure: nests.Structure
+    # For a tensor, a handle that is made as it is, or Ellipsis if that is plainly. For anything else, itself in a list.
+    leaves: Sequence[Any]
+
+
+class ConcreteFunction:
+    """Call it with one tensor for each of its tensor arguments, in order. Its other arguments are fixed."""
+
+    def __init__(
+        self,
+        name: str,
+        flow: Dataflow,
+        owner: DeviceSet,
+        captured: Captured,
+        results: Results,
+        disabled_passes: Collection[str] = (),
+    ) -> None:
+        self._name, self._flow, self._owner, self._captured, self._results = name, flow, owner, captured, results
+        self._disabled_passes = disabled_passes
+
+    @classmethod
+    def from_flow(
+        cls,
+        name: str,
+        flow: Dataflow,
+        owner: DeviceSet,
+        captured: Sequence[Handle],
+        result_structure: nests.Structure,
+        disabled_passes: Collection[str] = (),
+    ) -> Self:
+        results = Results(result_structure, [...] * len(flow.outputs))
+        return cls(name, flow, owner, Captured(captured), results, disabled_passes)
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def __call__(self, *tensors: Value) -> Any:
+        placeholders = self._flow.inputs[: len(self._flow.inputs) - len(self._captured.handles)]
+        handles = [(x if isinstance(x, Tensor) else asarray(x))._handle for x in tensors]
+        leaves = [leaf for handle in handles for leaf in tracing.leaves_of(handle)]
+        if len(leaves) != len(placeholders):
+            raise InvalidArgumentError(f"{self._name} takes {len(placeholders)} tensors, and got {len(leaves)}")
+        for position, (node, leaf) in enumerate(zip(placeholders, leaves, strict=True)):
+            check_argument(self._name, f"tensor {position}", node.specs[0], leaf)
+        return self._call(handles)[0]
+
+    def debug_string(self) -> str:
+        """Its nodes as they were traced, one a line."""
+        return rendering.debug_string(self._name, self._flow)
+
+    def to_graphviz(self) -> str:
+        return rendering.graphviz(self._name, self._flow)
+
+    def __repr__(self) -> str:
+        return f"<ConcreteFunction {self._name}, {len(self._flow.nodes)} nodes>"
+
+    @cached_property
+    def _executable(self) -> Executable:
+        return Executable(self._name, self._flow, Library(self._owner), self._disabled_passes)
+
+    def _call(self, arguments: Sequence[Handle]) -> tuple[Any, list[Handle]]:
+        """The result, and the graph's outputs after those that it is made of."""
+        if recorders.get() or tracing.active.get():
+            outputs = iter(self._replay(arguments))
+        else:
+            leaves = [leaf for handle in arguments for leaf in tracing.leaves_of(handle)]
+            outputs = iter(self._executable.run([*leaves, *self._captured.handles]))
+        results = [
+            leaf[0]
+            if type(leaf) is list
+            else Tensor(next(outputs) if leaf is ... else tracing.assembled(leaf, outputs.__next__))
+            for leaf in self._results.leaves
+        ]
+        return nests.unflatten(self._results.structure, results), list(outputs)
+
+    def _replay(self, arguments: Sequence[Handle]) -> list[Handle]:
+        self._owner.check()
+        parts: dict[int, Handle] = {}
+        for whole in self._captured.wholes:
+            parts.update(zip((x.id for x in tracing.leaves_of(whole)), recorded_leaves(whole), strict=True))
+        handles = [leaf for handle in arguments for leaf in recorded_leaves(handle)]
+        handles += [parts.get(handle.id, handle) for handle in self._captured.handles]
+        with scopes.as_default(self._owner):
+            return replay(self._flow, handles)
+
+
+def check_argument(function: str, argument: str, wanted: Spec, given: Handle) -> None:
+    if not admits(wanted, given.spec) and not admits(wanted, given.settled()):
+        raise InvalidArgumentError(f"{function} takes {wanted} as {argument}, and got {given.spec}")

@@ -1,0 +1,199 @@
+"""`eagermesh.function`: a Python function that is traced once for each kind of arguments."""
+
+import copy
+import functools
+import inspect
+import logging
+import threading
+import types
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, NamedTuple, Self, overload
+
+import numpy as np
+
+from eagermesh.client import nests, scopes, tracing
+from eagermesh.client.array_functions import asarray
+from eagermesh.client.devices import Handle
+from eagermesh.client.functions.arguments import Arguments, Fed
+from eagermesh.client.functions.concrete import Captured, ConcreteFunction, Results
+from eagermesh.client.functions.passes import checked_pass_names
+from eagermesh.client.functions.tensor_spec import TensorSpec
+from eagermesh.client.tensor import Tensor
+from eagermesh.core.errors import InvalidArgumentError
+
+log = logging.getLogger("eagermesh")
+
+MAX_TRACES = 64
+
+
+class _Traced(NamedTuple):
+    concrete: ConcreteFunction
+    rebound: Sequence[int]  # the tensor arguments that it changes, as `x += 1` does. Their values are its last outputs
+
+
+class _Cache:
+    def __init__(self) -> None:
+        self.traces: OrderedDict[Hashable, _Traced] = OrderedDict()  # the most recently used last
+        self.count = 0
+        self.lock = threading.RLock()
+
+
+class Function:
+    """`eagermesh.function` makes one."""
+
+    def __init__(
+        self, python: Callable[..., Any], input_signature: Sequence[Any] | None, disabled_passes: Collection[str]
+    ) -> None:
+        if not callable(python):
+            raise InvalidArgumentError(f"function takes something to call, not {python!r:.80}")
+        if input_signature is not None and not (
+            isinstance(input_signature, list | tuple)
+            and all(isinstance(leaf, TensorSpec) for leaf in nests.flatten(input_signature)[0])
+        ):
+            raise InvalidArgumentError(
+                "an input_signature is a list with a TensorSpec, or a nest of them, for each argument"
+            )
+        functools.update_wrapper(self, python, updated=())
+        self._python, self._name = python, getattr(python, "__name__", type(python).__name__)
+        self._input_signature, self._disabled_passes = input_signature, checked_pass_names(disabled_passes)
+        self._cache = _Cache()
+        self._methods: dict[int, tuple[_Cache, inspect.Signature | None]] = {}
+        self._parameters = _parameters_of(python)
+
+    @property
+    def trace_count(self) -> int:
+        return self._cache.count
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if tracing.active.get():  # its ops join that trace, whose tensors it may use
+            if self._input_signature is not None:
+                return self._python(*self._as_tensors(self._arguments(args, kwargs)))
+            return self._python(*args, **kwargs)
+        arguments = self._arguments(args, kwargs)
+        if any(isinstance(leaf, tracing.Symbol) for fed in arguments.fed for leaf in tracing.leaves_of(fed.handle)):
+            raise InvalidArgumentError(f"{self._name} got a TensorSpec or another trace's tensor, which has no value")
+        concrete, rebound = self._traced(arguments)
+        result, changed = concrete._call([fed.handle for fed in arguments.fed])
+        leaves = iter(changed)
+        for fed in (arguments.fed[position] for position in rebound):
+            handle = tracing.assembled(fed.handle, leaves.__next__)
+            if fed.given is not None:
+                fed.given._handle = handle
+        return result
+
+    def get_concrete_function(self, /, *args: Any, **kwargs: Any) -> ConcreteFunction:
+        """The trace for such arguments. A TensorSpec may stand for a tensor, and an input_signature for them all."""
+        if self._input_signature is not None and not args and not kwargs:
+            args = tuple(self._input_signature)
+        return self._traced(self._arguments(args, kwargs)).concrete
+
+    def remove(self) -> None:
+        """Forgets its traces, which leave the workers. A later call traces again."""
+        with self._cache.lock:
+            self._cache.traces.clear()
+
+    def __get__(self, instance: object, owner: type | None = None) -> Self:
+        """A method has traces of its own for each instance, which do not keep that alive."""
+        if instance is None:
+            return self
+        method = copy.copy(self)
+        method._python = types.MethodType(self._python, instance)
+        if id(instance) not in self._methods:
+            weakref.finalize(instance, self._methods.pop, id(instance), None)
+            self._methods.setdefault(id(instance), (_Cache(), _parameters_of(method._python)))
+        method._cache, method._parameters = self._methods[id(instance)]
+        return method
+
+    def __repr__(self) -> str:
+        return f"<Function {self._name}, {len(self._cache.traces)} traces>"
+
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        if self._parameters and (kwargs or len(args) != len(self._parameters.parameters)):
+            bound = self._parameters.bind(*args, **kwargs)
+            if self._input_signature is None or len(bound.args) < len(self._input_signature):
+                bound.apply_defaults()
+            args, kwargs = bound.args, bound.kwargs
+        if self._input_signature is None:
+            return Arguments.of((args, dict(sorted(kwargs.items()))))
+        if kwargs:
+            raise InvalidArgumentError(f"the input_signature of {self._name} does not cover {min(kwargs)!r}")
+        return Arguments.declared(self._name, self._input_signature, args)
+
+    def _traced(self, arguments: Arguments) -> _Traced:
+        key, cache = arguments.key(self._name), self._cache
+        with cache.lock:
+            if traced := cache.traces.get(key):
+                cache.traces.move_to_end(key)
+                return traced
+            traced = cache.traces[key] = self._trace(arguments)
+            cache.count += 1
+            if len(cache.traces) > MAX_TRACES:
+                cache.traces.popitem(last=False)
+            if cache.count == MAX_TRACES:
+                log.warning(
+                    "%s has been traced %d times; pass changing numbers as tensors, or give an input_signature",
+                    self._name,
+                    cache.count,
+                )
+            return traced
+
+    def _trace(self, arguments: Arguments) -> _Traced:
+        trace, placeholders = tracing.Trace(self._name), list[tracing.Symbol]()
+        with trace.entered():
+            before = [_placeholder_for(fed, trace, placeholders) for fed in arguments.fed]
+            tensors = list(map(Tensor, before))
+            given = self._as_tensors(arguments, tensors)
+            result = self._python(*given) if self._input_signature is not None else self._python(*given[0], **given[1])
+            leaves, structure = nests.flatten(result)
+            models = [_model_of(leaf) for leaf in leaves]
+            rebound = [i for i, tensor in enumerate(tensors) if tensor._handle is not before[i]]
+            outputs = [x for x in models if isinstance(x, Handle)] + [tensors[i]._handle for i in rebound]
+            flow = trace.finish(placeholders, [leaf for handle in outputs for leaf in tracing.leaves_of(handle)])
+        captured = Captured([handle for handle, _ in trace.captures.values()], list(trace.wholes.values()))
+        trace.close()
+        owner = scopes.default_devices() if trace.owner is scopes.NO_CONTEXT else trace.owner
+        results = Results(structure, models)
+        return _Traced(ConcreteFunction(self._name, flow, owner, captured, results, self._disabled_passes), rebound)
+
+    @staticmethod
+    def _as_tensors(arguments: Arguments, tensors: Sequence[Tensor] = ()) -> Any:
+        fed = iter(tensors or [Tensor(x.handle) if x.given is None else x.given for x in arguments.fed])
+        return nests.unflatten(arguments.structure, (next(fed) if type(x) is Fed else x for x in arguments.leaves))
+
+
+@overload
+def function(
+    f: Callable[..., Any], /, *, input_signature: Sequence[Any] | None = None, disabled_passes: Collection[str] = ()
+) -> Function: ...
+@overload
+def function(
+    *, input_signature: Sequence[Any] | None = None, disabled_passes: Collection[str] = ()
+) -> Callable[[Callable[..., Any]], Function]: ...
+def function(
+    f: Any = None, /, *, input_signature: Sequence[Any] | None = None, disabled_passes: Collection[str] = ()
+) -> Any:
+    """Runs `f` once for each kind of arguments to record its ops. Each call then runs those where the data is."""
+    if f is None:
+        return functools.partial(function, input_signature=input_signature, disabled_passes=disabled_passes)
+    return Function(f, input_signature, disabled_passes)
+
+
+def _parameters_of(python: Callable[..., Any]) -> inspect.Signature | None:
+    try:
+        return inspect.signature(python)
+    except ValueError:  # some built-in functions have none
+        return None
+
+
+def _placeholder_for(fed: Fed, trace: tracing.Trace, placeholders: list[tracing.Symbol]) -> Handle:
+    made = [trace.placeholder(fed.spec_of(leaf), leaf.device) for leaf in tracing.leaves_of(fed.handle)]
+    placeholders += made
+    return tracing.assembled(fed.handle, iter(made).__next__)
+
+
+def _model_of(leaf: Any) -> Any:
+    """As `Results` lists it. An array becomes a tensor, since a caller could change one that every call shared."""
+    leaf = asarray(leaf) if isinstance(leaf, np.ndarray) else leaf
+    return leaf._handle if isinstance(leaf, Tensor) else [leaf]
