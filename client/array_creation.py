@@ -8,11 +8,14 @@ import numpy.typing as npt
 from eagermesh.client import scopes
 from eagermesh.client.array_functions import asarray, create, named_dtype
 from eagermesh.client.array_shaping import broadcast_to
-from eagermesh.client.dispatch import host_array
+from eagermesh.client.dispatch import dispatch, host_array
 from eagermesh.client.scopes import DeviceLike
 from eagermesh.client.tensor import Tensor, Value
+from eagermesh.core.dtypes import Array
 from eagermesh.core.errors import InvalidArgumentError
 from eagermesh.core.ops import Shape
+from eagermesh.core.ops_attrs import encode_attrs
+from eagermesh.core.ops_table import OPS
 
 
 def full(
@@ -20,9 +23,7 @@ def full(
 ) -> Tensor:
     if isinstance(fill_value, Tensor):
         return asarray(broadcast_to(asarray(fill_value, dtype=dtype, device=device), shape), device=device)
-    value = host_array(fill_value, dtype)
-    if value.ndim:
-        raise InvalidArgumentError(f"the fill value must be one number, not of shape {value.shape}; use broadcast_to()")
+    value = _one_number(fill_value, dtype)
     return create("full", device, shape=shape, value=value.item(), dtype=value.dtype)
 
 
@@ -32,7 +33,23 @@ def full_like(
     """On `device`, or else the scope's device, or else beside `x`."""
     x = asarray(x)
     home = scopes.find_device(x.device if device is None and scopes.scope.get() is None else device, x.device._owner)
-    return full(x.shape, fill_value, dtype=x.dtype if dtype is None else dtype, device=home)
+    dtype = x.dtype if dtype is None else dtype
+    if dtype is None:
+        raise x._unknown("dtype", "making a tensor like another without dtype=")
+    if x.size is not None:
+        return full(x.shape, fill_value, dtype=dtype, device=home)
+    if isinstance(fill_value, Tensor):
+        value = asarray(fill_value, dtype=dtype, device=home)
+        return Tensor(dispatch(OPS["broadcast_like"], [value._handle, x._handle], device=home)[0])
+    attrs = encode_attrs({"value": _one_number(fill_value, dtype).item(), "dtype": named_dtype(dtype)})
+    return Tensor(dispatch(OPS["fill_like"], [x._handle], attrs, home)[0])
+
+
+def _one_number(fill_value: Value, dtype: npt.DTypeLike | None) -> Array:
+    value = host_array(fill_value, dtype)
+    if value.ndim:
+        raise InvalidArgumentError(f"the fill value must be one number, not of shape {value.shape}; use broadcast_to()")
+    return value
 
 
 def zeros(shape: int | Shape, *, dtype: npt.DTypeLike | None = None, device: DeviceLike | None = None) -> Tensor:

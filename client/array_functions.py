@@ -10,6 +10,7 @@ from eagermesh.client.scopes import DeviceLike
 from eagermesh.client.tensor import Tensor, Value
 from eagermesh.core.dtypes import as_dtype
 from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.core.ops import refusal
 from eagermesh.core.ops_attrs import encode_attrs
 from eagermesh.core.ops_table import OPS
 
@@ -26,8 +27,10 @@ def asarray(
             raise InvalidArgumentError("a tensor needs its own copy of the values; leave `copy` out")
         return Tensor(tracing.put(scopes.find_device(device), host_array(obj, dtype), borrowed=True))
     target = scopes.find_device(obj.device if device is None else device, obj.device._owner)
+    if dtype is None and obj.dtype is None:
+        return obj.to_device(target)
     wanted = obj.dtype if dtype is None else as_dtype(dtype)
-    if copy is False and (target is not obj.device or wanted != obj.dtype):
+    if copy is False and (target is not obj.device or obj.dtype is None or wanted != obj.dtype):
         raise InvalidArgumentError("another dtype or device needs a copy; leave `copy` out")
     return astype(obj, wanted, copy=bool(copy), device=target)
 
@@ -36,14 +39,27 @@ def astype(x: Tensor, dtype: npt.DTypeLike, /, *, copy: bool = True, device: Dev
     x = x if isinstance(x, Tensor) else asarray(x, device=device)
     handle, dtype = x._handle, as_dtype(dtype)
     target = None if device is None else scopes.find_device(device, handle.device._owner)
-    if not copy and dtype == x.dtype and target in (None, handle.device):
+    if not copy and x.dtype is not None and dtype == x.dtype and target in (None, handle.device):
         return x
     return Tensor(dispatch(OPS["astype"], [handle], encode_attrs({"dtype": dtype}), target)[0])
 
 
 def create(name: str, device: DeviceLike | None, /, **attrs: Any) -> Tensor:
     """Runs an op that has no operands."""
+    for size in attrs.keys() & {"shape", "n", "num", "stop"}:
+        known_shape(attrs[size], name)
     return Tensor(dispatch(OPS[name], (), encode_attrs(attrs), scopes.find_device(device))[0])
+
+
+def known_shape(shape: Any, needer: str) -> Any:
+    """Refuses a shape or a length that was read from a traced tensor which lacks it."""
+    if shape is None or (isinstance(shape, tuple | list) and any(n is None for n in shape)):
+        raise refusal(
+            TypeError(),
+            f"{needer} needs known lengths, not {shape}, where None is unknown until a traced function runs; "
+            "use -1 in reshape(), zeros_like() and its kin, or broadcast_arrays(), or state it in the TensorSpec",
+        )
+    return shape
 
 
 def named_dtype(dtype: npt.DTypeLike | None) -> str | None:

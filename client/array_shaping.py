@@ -1,11 +1,13 @@
 """The array API's functions that rearrange, join and pick elements."""
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
-from eagermesh.client.array_functions import asarray
+from eagermesh.client.array_functions import asarray, known_shape
 from eagermesh.client.tensor import Tensor, Value, apply_op
 from eagermesh.core.errors import InvalidArgumentError
 from eagermesh.core.ops import Shape
@@ -13,7 +15,7 @@ from eagermesh.core.ops_rules import Axes
 
 
 def broadcast_to(x: Value, /, shape: int | Shape) -> Tensor:
-    return apply_op("broadcast_to", x, shape=shape)[0]
+    return apply_op("broadcast_to", x, shape=known_shape(shape, "broadcast_to"))[0]
 
 
 def expand_dims(x: Value, /, axis: int = 0) -> Tensor:
@@ -49,7 +51,7 @@ def take_along_axis(x: Value, indices: Value, /, *, axis: int = -1) -> Tensor:
 
 
 def tile(x: Value, repetitions: Shape, /) -> Tensor:
-    return apply_op("tile", x, repetitions=repetitions)[0]
+    return apply_op("tile", x, repetitions=known_shape(repetitions, "tile"))[0]
 
 
 def tril(x: Value, /, *, k: int = 0) -> Tensor:
@@ -62,7 +64,7 @@ def triu(x: Value, /, *, k: int = 0) -> Tensor:
 
 def reshape(x: Value, /, shape: Shape, *, copy: bool | None = None) -> Tensor:
     """`copy` makes no difference, since values never change."""
-    return apply_op("reshape", x, shape=shape)[0]
+    return apply_op("reshape", x, shape=known_shape(shape, "reshape"))[0]
 
 
 def concat(arrays: Sequence[Value], /, *, axis: int | None = 0) -> Tensor:
@@ -74,7 +76,10 @@ def stack(arrays: Sequence[Value], /, *, axis: int = 0) -> Tensor:
 
 
 def unstack(x: Value, /, *, axis: int = 0) -> tuple[Tensor, ...]:
-    return tuple(moveaxis(x, axis, 0))
+    moved = moveaxis(x, axis, 0)
+    if moved.shape is None or moved.shape[0] is None:
+        raise asarray(x)._unknown(f"length along axis {axis}", "unstack()")
+    return tuple(moved)
 
 
 def repeat(x: Value, repeats: Value, /, *, axis: int | None = None) -> Tensor:
@@ -85,6 +90,11 @@ def repeat(x: Value, repeats: Value, /, *, axis: int | None = None) -> Tensor:
 
 def broadcast_arrays(*arrays: Value) -> list[Tensor]:
     tensors = list(map(asarray, arrays))
+    if any(x.size is None for x in tensors):
+        model = functools.reduce(
+            operator.or_, (apply_op("fill_like", x, value=False, dtype="bool")[0] for x in tensors)
+        )
+        return [apply_op("broadcast_like", x, model)[0] for x in tensors]
     shapes = [x.shape for x in tensors]
     try:
         shape = np.broadcast_shapes(*shapes)

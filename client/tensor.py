@@ -13,9 +13,10 @@ from eagermesh.client.dispatch import dispatch, host_array
 from eagermesh.client.tensor_core import TensorCore
 from eagermesh.core.dtypes import Array
 from eagermesh.core.errors import InvalidArgumentError
-from eagermesh.core.ops import SCALAR_TYPES, refusal
+from eagermesh.core.ops import SCALAR_TYPES, Spec, refusal
 from eagermesh.core.ops_attrs import encode_attrs
 from eagermesh.core.ops_indexing import HOW_TO_INDEX, OPERAND, Key
+from eagermesh.core.ops_partial import merged
 from eagermesh.core.ops_table import OPS
 
 Value: TypeAlias = "Tensor | npt.ArrayLike"
@@ -52,13 +53,19 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[["Tensor", Valu
 def _in_place(name: str) -> Callable[["Tensor", Value], "Tensor"]:
     def method(self: "Tensor", other: Value) -> "Tensor":
         (result,) = apply_op(name, self, other)
-        if result.shape != self.shape or not np.can_cast(result.dtype, self.dtype, "same_kind"):
+        if self.dtype is None or result.dtype is None:
+            raise (self if self.dtype is None else result)._unknown("dtype", f"{name} in place")
+        fits = result.shape == self.shape or merged(Spec(result.shape, self.dtype), self._handle.spec) is not None
+        if not fits or not np.can_cast(result.dtype, self.dtype, "same_kind"):
             raise refusal(
-                TypeError() if result.shape == self.shape else ValueError(),
+                TypeError() if fits else ValueError(),
                 f"{name} in place cannot store {result._handle.spec} in {self._handle.spec}; assign the result instead",
             )
         if result.dtype != self.dtype:
             (result,) = apply_op("astype", result, dtype=self.dtype)
+        if type(other) not in SCALAR_TYPES and (result.size is None or self.size is None):
+            # Fails when it runs, if the other operand has changed the shape. Only matmul can make it smaller.
+            (result,) = apply_op("reshape_like" if name == "matmul" else "broadcast_like", result, self)
         self._handle = result._handle
         return self
 
@@ -76,6 +83,8 @@ class Tensor(TensorCore):
 
     @property
     def T(self) -> "Tensor":
+        if self.ndim is None:
+            raise self._unknown("rank", ".T")
         return apply_op("permute_dims", self, axes=tuple(reversed(range(self.ndim))))[0]
 
     @property
@@ -123,9 +132,12 @@ class Tensor(TensorCore):
         self._handle = apply_op("setitem", self, value, *arrays, key=key)[0]._handle
 
     def __len__(self) -> int:
-        if not self.shape:
+        shape = self.shape
+        if shape == ():
             raise TypeError("a tensor with no dimensions has no length")
-        return self.shape[0]
+        if shape is None or shape[0] is None:
+            raise self._unknown("length along axis 0", "len() or a loop")
+        return shape[0]
 
     def __iter__(self) -> Iterator["Tensor"]:
         return map(self.__getitem__, range(len(self)))
@@ -179,6 +191,7 @@ class Tensor(TensorCore):
         return complex(self._item())
 
     def __index__(self) -> int:
+        self._valued()
         if self.shape or self.dtype.kind not in "iu":
             raise TypeError(f"only an integer tensor with no dimensions is an index, and this is {self._handle.spec}")
         return operator.index(self._item())
@@ -196,6 +209,7 @@ class Tensor(TensorCore):
         raise TypeError("a tensor cannot be pickled; pass its numpy() instead")
 
     def _item(self) -> Any:
+        self._valued()
         if self.size != 1:
             raise refusal(TypeError(), f"a tensor of shape {self.shape} is not one number; reduce or index it first")
         return self.numpy().item()

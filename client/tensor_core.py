@@ -8,8 +8,10 @@ from eagermesh.client.devices import Device, Handle
 from eagermesh.client.dispatch import dispatch
 from eagermesh.collectives.futures import CallFuture
 from eagermesh.core.dtypes import Array, DType, packed
-from eagermesh.core.errors import InvalidArgumentError
-from eagermesh.core.ops import Shape
+from eagermesh.core.errors import Error, InvalidArgumentError
+from eagermesh.core.ops import Shape, refusal
+from eagermesh.core.ops_partial import HOW_TO_STATE_A_SHAPE, plain
+from eagermesh.core.ops_rules import UNKNOWN
 from eagermesh.core.ops_table import OPS
 from eagermesh.core.tensor_like import TensorLike
 
@@ -24,7 +26,9 @@ class TensorCore(TensorLike):
 
     @property
     def shape(self) -> Shape:
-        return self._handle.settled().shape
+        """In a trace, None is an unknown length or, in place of the shape, an unknown rank."""
+        spec = self._handle.settled()
+        return plain(spec).shape if spec.dtype is None else spec.shape
 
     @property
     def dtype(self) -> DType:
@@ -33,11 +37,13 @@ class TensorCore(TensorLike):
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        shape = self.shape
+        return UNKNOWN if shape is None else len(shape)
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        shape = self.shape
+        return UNKNOWN if shape is None or None in shape else math.prod(shape)
 
     @property
     def device(self) -> Device:
@@ -59,20 +65,17 @@ class TensorCore(TensorLike):
 
     def numpy(self) -> Array:
         """The values, in a new array. Waits for the ops that they depend on, and raises if one failed."""
-        handle = self._handle
-        handle.device._owner.check()
+        handle = self._valued()
         return handle.device._read(handle)
 
     def numpy_async(self) -> CallFuture:
         """An awaitable `concurrent.futures.Future` of `numpy()`."""
-        handle = self._handle
-        handle.device._owner.check()
+        handle = self._valued()
         return handle.device._read_later(handle)
 
     def debug_info(self) -> dict[str, Any]:
         """Where it lives and, once its op has run, its layout and bytes there."""
-        handle = self._handle
-        handle.device._owner.check()
+        handle = self._valued()
         layout = handle.device._layout(handle)
         return {"device": str(handle.device), "mirrors": list(map(str, self.mirrors)), **layout}
 
@@ -87,9 +90,25 @@ class TensorCore(TensorLike):
         shape, dtype = self._handle.spec
         return f"Tensor(shape={shape}, dtype={dtype}, device={self.device!r})"
 
-    def _borrow(self) -> Array:
+    def _valued(self) -> Handle:
+        """Its handle, to be read. A symbol has no value, and says so."""
         handle = self._handle
+        if isinstance(handle, tracing.Symbol):
+            handle = handle.resolved()
+            _ = handle.array
         handle.device._owner.check()
+        return handle
+
+    def _unknown(self, what: str, needer: str) -> Error:
+        remedy = "fix it with astype()" if what == "dtype" else HOW_TO_STATE_A_SHAPE
+        return refusal(
+            TypeError(),
+            f"{needer} needs the {what} of this traced tensor, {plain(self._handle.spec)}, which is unknown until it "
+            f"runs; {remedy}",
+        )
+
+    def _borrow(self) -> Array:
+        handle = self._valued()
         return handle.device._read(handle) if handle.array is None else handle.array
 
     def _beside(self, array: Array) -> Self:
