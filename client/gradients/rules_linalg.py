@@ -26,7 +26,7 @@ RULES["matrix_rank"] = Rule(None)
 
 
 def _adjoint(x: Tensor) -> Tensor:
-    return conj(x).mT
+    return op("matrix_transpose", conj(x))
 
 
 def _row(x: Tensor) -> Tensor:
