@@ -8,7 +8,7 @@ import numpy.typing as npt
 
 from eagermesh.client import scopes, tracing
 from eagermesh.client.devices import Device, Handle
-from eagermesh.client.dispatch import host_array
+from eagermesh.client.dispatch import dispatch, host_array
 from eagermesh.client.effects import checked_name, home_for, issue, moved
 from eagermesh.client.executors import wait_for
 from eagermesh.client.steps import Resource
@@ -16,9 +16,13 @@ from eagermesh.client.tensor import Tensor, Value, apply_op
 from eagermesh.core.dtypes import Array, DType, as_dtype, packed
 from eagermesh.core.errors import InvalidArgumentError
 from eagermesh.core.ops import SCALAR_TYPES, Shape, Spec
+from eagermesh.core.ops_attrs import encode_attrs
+from eagermesh.core.ops_partial import admits
+from eagermesh.core.ops_state import STATE_OPS
 
 # A value may go into a variable of its own kind or a later one. bfloat16's kind is V.
 _RANK_OF_KIND = {"b": 0, "i": 1, "u": 1, "f": 2, "V": 2, "c": 3}
+_READ = next(op for op in STATE_OPS if op.name == "variable_read")
 
 # By the id of its cell, and of each part of a cell on a custom device. Ops name only the cell.
 variable_of: "weakref.WeakValueDictionary[int, Variable]" = weakref.WeakValueDictionary()
@@ -31,7 +35,7 @@ class Variable(Tensor):
     A tape watches a `trainable` one without being asked.
     """
 
-    __slots__ = ("_resource", "_spec", "_trainable")
+    __slots__ = ("_read_attrs", "_resource", "_spec", "_trainable")
 
     def __init__(
         self,
@@ -65,12 +69,13 @@ class Variable(Tensor):
 
     def _adopt(self, cell: Handle, spec: Spec, *, shared: bool, trainable: bool) -> None:
         self._resource, self._spec, self._trainable = Resource("variable", cell, shared=shared), spec, trainable
+        self._read_attrs = encode_attrs({"shape": spec.shape, "dtype": spec.dtype})
         for handle in (cell, *tracing.leaves_of(cell)):
             variable_of[handle.id] = self
 
     @property
     def _handle(self) -> Handle:
-        return self._issue("variable_read")
+        return dispatch(_READ, (self._resource.handle,), self._read_attrs, self._resource.device)[0]
 
     @_handle.setter
     def _handle(self, handle: Handle) -> None:
@@ -147,11 +152,9 @@ class Variable(Tensor):
     def _rebind(self, array: Array) -> None:
         self.assign(self._beside(array))
 
-    def _issue(self, op: str, *operands: Any, **attrs: Any) -> Handle:
-        return issue(op, self.device, self._resource.handle, *operands, shape=self.shape, dtype=self.dtype, **attrs)
-
     def _update(self, how: str, value: Value) -> Tensor:
-        updated = self._issue("variable_update", self._fitted(how, value), how=how)
+        operands = self._resource.handle, self._fitted(how, value)
+        updated = issue("variable_update", self.device, *operands, shape=self.shape, dtype=self.dtype, how=how)
         if self._resource.is_shared:  # so that other clients see it from now on, even if this one ends at once
             wait_for(updated)
         return Tensor(updated)
@@ -160,9 +163,10 @@ class Variable(Tensor):
         given = value._handle if isinstance(value, Tensor) else host_array(value)
         spec = given.settled() if isinstance(given, Handle) else Spec(given.shape, given.dtype)
         problem = None
-        if spec.shape not in ((), self.shape):
+        # What a trace does not know of a shape, the op checks when it runs.
+        if spec.shape not in ((), self.shape) and not admits(Spec(spec.shape, self.dtype), self._spec):
             problem = "give a value of the variable's shape, or a scalar"
-        elif _RANK_OF_KIND[spec.dtype.kind] > _RANK_OF_KIND[self.dtype.kind]:
+        elif spec.dtype is not None and _RANK_OF_KIND[spec.dtype.kind] > _RANK_OF_KIND[self.dtype.kind]:
             problem = "convert it with astype(), or make the variable with another dtype"
         elif how != "assign" and self.dtype == np.bool_:
             problem = "booleans have no arithmetic"

@@ -21,6 +21,9 @@ from eagermesh.core.ops_table import OPS
 RULES["variable_read"] = Rule(lambda call, gradient: (gradient,), keeps_inputs=False, keeps_outputs=False)
 RULES["variable"] = RULES["variable_update"] = Rule(None)
 
+# Ops that pass nothing are never recorded, so in an entry this means that there is no rule.
+_MISSING = Rule(None, keeps_inputs=False, keeps_outputs=False)
+
 
 def passes_nothing(name: str, own_rule: Rule | None) -> bool:
     rule = own_rule or RULES.get(name)
@@ -35,7 +38,7 @@ class Entry:
     def __init__(
         self, name: str, operands: Sequence[Operand], attrs: str, outputs: Sequence[Handle], own_rule: Rule | None
     ) -> None:
-        self.function, keeps_inputs, keeps_outputs = own_rule or RULES.get(name) or (None, False, False)
+        self.function, keeps_inputs, keeps_outputs = own_rule or RULES.get(name, _MISSING)
         self.name, self.attrs = name, attrs
         # What is not in the op table may span devices, and its rule places its own ops.
         self.device = None if own_rule else outputs[0].device

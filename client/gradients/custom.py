@@ -110,9 +110,7 @@ def _result_and_grad(returned: Any, name: str) -> tuple[Any, Callable[..., Any]]
 
 
 def _rule_of(grad: Callable[..., Any], name: str, are_tensors: list[bool], variables: list[Variable]) -> Rule:
-    parameters = inspect.signature(grad).parameters
-    takes_variables = "variables" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    if variables and not takes_variables:
+    if variables and not _takes_variables(grad):
         raise InvalidArgumentError(
             f"{name} reads {len(variables)} trainable variable(s), so its grad must take `variables=None` and return "
             "(arguments' gradients, variables' gradients); or make them with trainable=False"
@@ -137,6 +135,10 @@ def _rule_of(grad: Callable[..., Any], name: str, are_tensors: list[bool], varia
         return [gradient for gradient, is_tensor in zip(gradients, are_tensors, strict=True) if is_tensor]
 
     return Rule(rule, keeps_inputs=False, keeps_outputs=False)
+
+
+def _takes_variables(grad: Callable[..., Any]) -> bool:
+    return any(p.name == "variables" or p.kind is p.VAR_KEYWORD for p in inspect.signature(grad).parameters.values())
 
 
 def _or_zeros(upstream: Sequence[Tensor | None], call: Call) -> list[Tensor]:

@@ -236,3 +236,13 @@ def test_a_tape_works_in_a_trace_whatever_is_known_of_shapes(shape):
     assert_allclose(for_a, b * b * X if shape == (2, 3) else (b * b * X).sum(1, keepdims=True))
     assert_allclose(for_v, (a * b * b).sum(0))
     assert for_v.dtype == np.float32
+
+
+@pytest.mark.parametrize("shape", [(None,), None])
+def test_a_traced_update_may_be_of_unknown_shape(shape):
+    v = em.Variable(X)
+    update = em.function(v.assign_sub, input_signature=[em.TensorSpec(shape, "float64")])
+    assert_allclose(update(em.asarray(3 * X)), -2 * X)
+    with pytest.raises(em.InvalidArgumentError, match=r"cannot put shape \(1,\)"):
+        update(em.asarray([1.0])).numpy()
+    assert_allclose(v, -2 * X)
