@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from eagermesh.client.functions.rewriting import edges_into, must_run, rewire
-from eagermesh.client.functions.views import GraphView, NodeView, Output, view_of
+from eagermesh.client.functions.views import GraphView, NodeView, Output
 from eagermesh.core.errors import InvalidArgumentError
 from eagermesh.core.graph import Dataflow, Edge, Node
 from eagermesh.core.ops import SCALAR_TYPES, Scalar, scalar_key
@@ -63,8 +63,7 @@ class GraphEditor(GraphView):
         return Dataflow(list(self._nodes.values()), self._inputs, self._outputs)
 
     def node(self, name: str) -> NodeView:
-        """The node as it is now."""
-        return view_of(self._node(name))
+        return NodeView(self._node(name))
 
     def add_op(
         self,
@@ -95,7 +94,7 @@ class GraphEditor(GraphView):
         node.entry = entry
         self._added.add(node)
         self._note_uses(node)
-        return view_of(node)
+        return NodeView(node)
 
     def redirect(self, old: Output, new: Output) -> None:
         """What reads `old` reads `new`, the graph's outputs included, but not the added ops that `new` is made of."""

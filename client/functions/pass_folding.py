@@ -65,7 +65,8 @@ class _Folder:
             known = {inner: values[x.node] for inner, x in fed if isinstance(x, Edge) and x.node in values}
             self.fold(body, {inner: value for inner, value in known.items() if _is_as_uploaded(value)})
         constants = []
-        for body, inner in [(body, x) for body in node.bodies for x in body.nodes if x.op == CONSTANT]:
+        folded = [(body, x) for body in node.bodies for x in body.nodes if x.op == CONSTANT]
+        for body, inner in folded:
             constants.append(replace(inner, name=f"{inner.name}/value"))
             node.inputs.append(Edge(constants[-1], 0))
             inner.op, inner.value = PLACEHOLDER, None

@@ -56,7 +56,7 @@ def _key(node: Node, firsts: Mapping[Node, Node]) -> Hashable:
     return node.op, node.attrs, what, after, tuple(node.homes), tuple(node.specs)
 
 
-def _bits(scalar: Scalar) -> Hashable:
+def _bits(scalar: Scalar) -> tuple[object, int | bytes]:
     """To Python, 1 equals 1.0 and True, and 0.0 equals -0.0."""
     return type(scalar), scalar if isinstance(scalar, int) else np.asarray(scalar).tobytes()
 

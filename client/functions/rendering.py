@@ -51,7 +51,7 @@ def _statements(prefix: str, flow: Dataflow, ids: dict[Node, str]) -> Iterator[s
     by_home = defaultdict(list)
     for node in flow.nodes:
         by_home[next(iter(node.homes), "")].append(node)
-    by_task = defaultdict(list)
+    by_task: defaultdict[str, list[Node]] = defaultdict(list)
     for home, nodes in by_home.items():
         by_task[home and task_of(home)] += nodes
     for i, (task, nodes) in enumerate(by_task.items()):

@@ -1,7 +1,6 @@
 """A graph as users' passes and collected metadata show it. It is public and stays put, while Node may change."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -20,20 +19,56 @@ class Output(NamedTuple):
     number: int
 
 
-@dataclass(frozen=True, eq=False)
 class NodeView:
-    """A node as it was when it was listed."""
+    """It follows a pass's edits, so that a loop over the nodes never meets an input that has been replaced."""
 
-    name: str
-    op: str
-    attrs: Mapping[str, Any]
-    inputs: tuple[Output | Scalar, ...]
-    after: tuple[str, ...]
-    device: str | None
-    outputs: tuple[Output, ...]
-    shapes: tuple[tuple[int | None, ...] | None, ...]
-    dtypes: tuple[DType | None, ...]
-    bodies: tuple["GraphView", ...]
+    __slots__ = ("_node",)
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    @property
+    def name(self) -> str:
+        return self._node.name
+
+    @property
+    def op(self) -> str:
+        return self._node.op
+
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        return MappingProxyType(decode_attrs(self._node.attrs))
+
+    @property
+    def inputs(self) -> tuple[Output | Scalar, ...]:
+        return tuple(_output(x) if isinstance(x, Edge) else x for x in self._node.inputs)
+
+    @property
+    def after(self) -> tuple[str, ...]:
+        return tuple(earlier.name for earlier in self._node.after)
+
+    @property
+    def device(self) -> str | None:
+        return next(iter(self._node.homes), None)
+
+    @property
+    def outputs(self) -> tuple[Output, ...]:
+        return tuple(map(_output, self._node.edges))
+
+    @property
+    def shapes(self) -> tuple[tuple[int | None, ...] | None, ...]:
+        return tuple(plain(spec).shape for spec in self._node.specs)
+
+    @property
+    def dtypes(self) -> tuple[DType | None, ...]:
+        return tuple(spec.dtype for spec in self._node.specs)
+
+    @property
+    def bodies(self) -> tuple["GraphView", ...]:
+        return tuple(GraphView(f"{self.name}/{i}", body) for i, body in enumerate(self._node.bodies))
+
+    def __repr__(self) -> str:
+        return repr(self._node)
 
 
 class GraphView:
@@ -46,7 +81,7 @@ class GraphView:
 
     @property
     def nodes(self) -> tuple[NodeView, ...]:
-        return tuple(map(view_of, self._flow.nodes))
+        return tuple(map(NodeView, self._flow.nodes))
 
     @property
     def outputs(self) -> tuple[Output, ...]:
@@ -60,21 +95,6 @@ class GraphView:
 
     def __repr__(self) -> str:
         return f"<graph {self._name!r} of {len(self._flow.nodes)} nodes>"
-
-
-def view_of(node: Node) -> NodeView:
-    return NodeView(
-        name=node.name,
-        op=node.op,
-        attrs=MappingProxyType(decode_attrs(node.attrs)),
-        inputs=tuple(_output(x) if isinstance(x, Edge) else x for x in node.inputs),
-        after=tuple(earlier.name for earlier in node.after),
-        device=node.homes[0] if node.homes else None,
-        outputs=tuple(map(_output, node.edges)),
-        shapes=tuple(plain(spec).shape for spec in node.specs),
-        dtypes=tuple(spec.dtype for spec in node.specs),
-        bodies=tuple(GraphView(f"{node.name}/{i}", body) for i, body in enumerate(node.bodies)),
-    )
 
 
 def _output(edge: Edge) -> Output:
