@@ -21,6 +21,8 @@ def _sum_like(xp: ModuleType, x: Array, model: Array, /) -> Any:
     if x.shape == model.shape:
         return x
     extra = x.ndim - model.ndim
+    if extra < 0 or any(m not in (1, n) for m, n in zip(model.shape, x.shape[extra:], strict=True)):
+        raise ValueError(f"a gradient of shape {x.shape} does not fit a value of shape {model.shape}")
     axes = tuple(i for i in range(x.ndim) if i < extra or model.shape[i - extra] == 1)
     total = xp.sum(x, axis=axes, dtype=np.float32 if x.dtype in HALVES else x.dtype)
     return xp.reshape(total, model.shape).astype(x.dtype, copy=False)
