@@ -6,17 +6,22 @@ from typing import Any
 from eagermesh.client import scopes
 from eagermesh.client.device_set import DeviceSet
 from eagermesh.client.devices import Device
-from eagermesh.client.effects import checked_name, home_for, issue, moved, survey
+from eagermesh.client.effects import check_untraced, checked_name, home_for, issue, moved, survey
 from eagermesh.client.executors import wait_for
 from eagermesh.client.fifo_queue import FIFOQueue
+from eagermesh.client.group_calls import TensorDiverter
 from eagermesh.client.steps import step_of
 from eagermesh.client.tensor import Tensor, Value
 from eagermesh.client.variable import Variable
+from eagermesh.collectives import diversion
 from eagermesh.core.dtypes import as_dtype
 from eagermesh.core.errors import InvalidArgumentError
 from eagermesh.core.ops import Spec
 
 _MAX_NAMES_SHOWN = 8
+
+# Users get every group from a context, so this is in place before the first.
+diversion.diverter = TensorDiverter()
 
 
 class _NotPublishedError(InvalidArgumentError, LookupError):
@@ -28,6 +33,7 @@ class StateMethods:
 
     def publish(self, name: str, x: Value, *, device: scopes.DeviceLike | None = None) -> None:
         """Keeps a value on a worker for any client, until unpublished. It replaces a tensor of the same name."""
+        check_untraced("publish")
         checked_name(name, "a published name")
         home = home_for(x, device, shared=True, owner=self._devices)
         holders = self._holders(name)
@@ -43,6 +49,7 @@ class StateMethods:
 
     def lookup(self, name: str, *, device: scopes.DeviceLike | None = None) -> Any:
         """The published tensor, shared Variable or shared FIFOQueue of that name."""
+        check_untraced("lookup")
         holders = self._found(name, device)
         if len(holders) > 1:
             places = " and ".join(str(holder) for holder, _ in holders)
@@ -60,15 +67,18 @@ class StateMethods:
 
     def published(self) -> list[str]:
         """The names that `lookup` knows, sorted. Lost workers are left out."""
+        check_untraced("published")
         return sorted({name for _, things in survey("published", self._sites()) for name in things})
 
     def unpublish(self, name: str, *, device: scopes.DeviceLike | None = None) -> None:
         """Frees the name. Clients that have looked it up keep what they have."""
+        check_untraced("unpublish")
         for holder, _ in self._found(name, device):
             wait_for(issue("unpublish", holder, name=name))
 
     def step(self) -> AbstractContextManager[None]:
         """A block with its own sends and recvs. They, and the unshared variables and queues made in it, end with it."""
+        check_untraced("step")
         return step_of(self._devices)
 
     def _sites(self) -> list[Device]:

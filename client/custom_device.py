@@ -1,8 +1,10 @@
 """Devices that users define."""
 
+import contextlib
 import weakref
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,12 +13,16 @@ from eagermesh.client import scopes, tracing
 from eagermesh.client.device_set import DeviceSet
 from eagermesh.client.devices import Device, Handle, Operand
 from eagermesh.client.dispatch import dispatch
+from eagermesh.client.effects import moved
 from eagermesh.client.executors import wait_for
+from eagermesh.client.gradients.fitting import zeros_like
+from eagermesh.client.gradients.registry import Call, Rule
+from eagermesh.client.recording import record, recorded_as_one, recorders, recording_by
 from eagermesh.client.tensor import Tensor
 from eagermesh.core.devices import DeviceName
 from eagermesh.core.dtypes import Array, DType
 from eagermesh.core.errors import InvalidArgumentError
-from eagermesh.core.ops import Op, Scalar, Spec
+from eagermesh.core.ops import RESOURCE, Op, Scalar, Spec
 from eagermesh.core.ops_attrs import decode_attrs, encode_attrs
 
 
@@ -72,17 +78,11 @@ class CustomDevice(Device):
         parts = list(parts)
         if not parts or not all(isinstance(part, Tensor) for part in parts):
             raise InvalidArgumentError(f"wrap needs a list of one or more tensors, not {parts!r:.200}")
-        shape, dtype = parts[0]._handle.spec
-        undecided: Any = (None,) * len(shape), dtype if self._has_dtype_of_parts else None
-        handle = Handle(self, Spec(*undecided))
-        handle.components = tuple(part._handle for part in parts)
-        if all(part.spec.is_known for part in handle.components):
-            handle.spec = self._described(handle)
-        return Tensor(handle)
+        return Tensor(self._wrap([part._handle for part in parts]))
 
     def unwrap(self, x: Tensor) -> list[Tensor]:
         """The parts of a tensor on this device."""
-        return list(map(Tensor, self._own(x, "unwrap needs a tensor").components))
+        return list(map(Tensor, self._unwrap(self._own(x, "unwrap needs a tensor"))))
 
     def run_on(
         self, device: scopes.DeviceLike, op: str, inputs: Sequence[Tensor | Scalar], attrs: dict[str, Any]
@@ -95,7 +95,22 @@ class CustomDevice(Device):
         return list(map(Tensor, dispatch(self._ops[op], operands, encode_attrs(attrs), target)))
 
     def _wrap(self, parts: Sequence[Handle]) -> Handle:
-        return self.wrap(map(Tensor, parts))._handle
+        shape, dtype = parts[0].spec
+        undecided: Any = shape and (None,) * len(shape), dtype if self._has_dtype_of_parts else None
+        handle = Handle(self, Spec(*undecided))
+        trace = tracing.active.get()
+        handle.components = tuple(_captured(trace, part) for part in parts) if trace else tuple(parts)
+        if all(part.spec.is_known for part in parts):
+            handle.spec = self._described(handle)
+        record("wrap", parts, "", [handle], _WRAP)
+        return handle
+
+    def _unwrap(self, handle: Handle) -> Sequence[Handle]:
+        tracing.note_whole(handle)
+        if not recorders.get():
+            return handle.components
+        rule = Rule(partial(_unwrap_gradient, self), keeps_inputs=False, keeps_outputs=False)
+        return recorded_as_one("unwrap", [handle], "", lambda: list(map(_renamed, handle.components)), rule)
 
     def _attach(self, owner: DeviceSet, name: DeviceName) -> None:
         super().__init__(owner, name)
@@ -108,7 +123,7 @@ class CustomDevice(Device):
         if op.name == "identity" and isinstance(source := operands[0], Handle) and source.device is not self:
             outputs: Sequence[Any] = inputs  # a copy onto this device, and nothing more
         else:
-            with scopes.device(None):
+            with _in_hook():
                 outputs = self.execute(op.name, inputs, dict(decode_attrs(attrs)))
         if not isinstance(outputs, list | tuple) or not outputs or (specs and len(outputs) != len(specs)):
             raise InvalidArgumentError(
@@ -119,14 +134,14 @@ class CustomDevice(Device):
     def _brought(self, handle: Handle) -> Handle:
         if handle.device is self:
             return handle
-        with scopes.device(None):
+        with _in_hook():
             return self._own(self.copy_in(Tensor(handle)), "copy_in must give a tensor")
 
     def _put(self, array: Array, *, borrowed: bool) -> Handle:
         return self._brought(tracing.put(self._owner.local, array, borrowed=borrowed))
 
     def _read(self, handle: Handle) -> Array:
-        with scopes.device(None):
+        with _in_hook():
             copy = self.copy_out(Tensor(handle))
         if not isinstance(copy, Tensor) or copy.device is self:
             raise InvalidArgumentError(f"copy_out of {self} must give a tensor on another device, not {copy!r:.200}")
@@ -134,7 +149,7 @@ class CustomDevice(Device):
 
     def _settle(self, handle: Handle) -> Spec:
         spec = self._described(handle)
-        if not spec.is_known:
+        if not spec.is_known and not tracing.active.get():
             shown = ", ".join(str(part.spec) for part in handle.components)
             raise InvalidArgumentError(f"a tensor on {self} has no one shape, as its parts are {shown}; unpack it")
         return spec
@@ -144,7 +159,9 @@ class CustomDevice(Device):
             wait_for(part)
 
     def _described(self, handle: Handle) -> Spec:
-        with scopes.device(None):
+        if any(_is_vague(leaf) for leaf in tracing.leaves_of(handle)):
+            return handle.spec  # traced, with too little known to ask
+        with _in_hook():
             shape, dtype = self.describe(list(map(Tensor, handle.components)))
         lengths: Any = tuple(shape)
         return Spec(lengths, np.dtype(dtype))
@@ -159,3 +176,36 @@ class CustomDevice(Device):
 
 class _Lifetime:
     pass
+
+
+@contextlib.contextmanager
+def _in_hook() -> Iterator[None]:
+    with scopes.device(None), recording_by(()):
+        yield
+
+
+def _is_vague(leaf: Handle) -> bool:
+    return isinstance(leaf, tracing.Symbol) and (leaf.spec.shape is None or leaf.spec.dtype is None)
+
+
+def _captured(trace: tracing.Trace, part: Handle) -> Handle:
+    """Made of symbols, so that what is wrapped in a trace is never taken for a tensor from outside it."""
+    if not part.device._attracts_ops:
+        return part if isinstance(part, tracing.Symbol) else tracing.Symbol(trace, trace.edge_of(part), part.device)
+    tracing.note_whole(part)
+    with recording_by(()):
+        return part.device._wrap(part.components)
+
+
+def _renamed(part: Handle) -> Handle:
+    """Recorders know values by their handles, so an op's outputs must be new. A variable's cell cannot be."""
+    if part.spec == RESOURCE:
+        return part
+    return part.device._wrap(part.components) if part.device._attracts_ops else moved(part, part.device)
+
+
+def _unwrap_gradient(device: CustomDevice, call: Call, *gradients: Tensor | None) -> list[Tensor]:
+    return [device.wrap(zeros_like(x) if g is None else g for g, x in zip(gradients, call.outputs, strict=True))]
+
+
+_WRAP = Rule(lambda call, g: call.outputs[0].device.unwrap(g), keeps_inputs=False, keeps_outputs=False)

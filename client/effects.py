@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from eagermesh.client import scopes
+from eagermesh.client import scopes, tracing
 from eagermesh.client.device_set import DeviceSet
 from eagermesh.client.devices import Device, Handle
 from eagermesh.client.dispatch import dispatch
@@ -11,11 +11,17 @@ from eagermesh.client.executors import Executor
 from eagermesh.client.local_device import LocalDevice
 from eagermesh.client.tensor import Tensor
 from eagermesh.core.errors import InvalidArgumentError, PeerLostError, StaleHandleError
+from eagermesh.core.ops import Spec
 from eagermesh.core.ops_attrs import encode_attrs
+from eagermesh.core.ops_partial import admits
 from eagermesh.core.ops_state import STATE_OPS
 from eagermesh.core.ops_table import OPS
 
 MAX_NAME_LENGTH = 1024
+
+_UNSTATED: Any = None
+# Of a traced value that comes from a peer or a queue.
+UNKNOWN = Spec(_UNSTATED, _UNSTATED)
 
 _OPS = {op.name: op for op in STATE_OPS}
 
@@ -40,6 +46,27 @@ def checked_name(name: object, what: str) -> str:
     if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH:
         raise InvalidArgumentError(f"{what} must be text of 1 to {MAX_NAME_LENGTH} characters, not {name!r:.80}")
     return name
+
+
+def check_untraced(call: str) -> None:
+    if trace := tracing.active.get():
+        raise InvalidArgumentError(
+            f"{call} cannot be traced, since it would happen once and not at each call of {trace.root.name}; "
+            "call it outside the function"
+        )
+
+
+def check_traceable_on(device: Device, call: str) -> None:
+    if device._attracts_ops:
+        raise InvalidArgumentError(
+            f"{call} on {device} cannot be traced; call it on each part, or outside the function"
+        )
+
+
+def check_foreseen(handle: Handle, spec: Spec, promise: str) -> None:
+    """Later nodes were traced on the strength of that spec."""
+    if not isinstance(handle, tracing.Symbol) and not admits(spec, handle.settled()):
+        raise InvalidArgumentError(f"{promise} {spec}, but got {handle.spec}")
 
 
 def home_for(

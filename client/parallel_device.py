@@ -1,23 +1,30 @@
 """Several devices as one: a tensor on it has a value on each."""
 
+import itertools
 from collections.abc import Iterable, Sequence
-from functools import cached_property, reduce
+from dataclasses import dataclass
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy.typing as npt
 
 from eagermesh.client import executors, parallel_calls, scopes, tracing
+from eagermesh.client.collective_gradients import parallel_rule
 from eagermesh.client.custom_device import CustomDevice
 from eagermesh.client.devices import Device, Handle, next_id
 from eagermesh.client.dispatch import host_array
+from eagermesh.client.recording import recorded_as_one, recorders
 from eagermesh.client.remote_device import RemoteDevice
 from eagermesh.client.tensor import Tensor
 from eagermesh.client.worker_group import WorkerGroup
+from eagermesh.collectives.algorithms.arithmetic import checked_op
 from eagermesh.collectives.calls.values import checked_rank
 from eagermesh.core.dtypes import DType, packed
 from eagermesh.core.errors import InvalidArgumentError
 from eagermesh.core.ops import SCALAR_TYPES, Scalar
-from eagermesh.core.ops_attrs import encode_attrs
+from eagermesh.core.ops_attrs import decode_attrs, encode_attrs
+
+_TO_ROOT = ("reduce", "gather")
 
 
 class ParallelDevice(CustomDevice):
@@ -55,46 +62,48 @@ class ParallelDevice(CustomDevice):
             x.to_device(device) if isinstance(x, Tensor) else Tensor(tracing.put(device, host_array(x), borrowed=True))
             for x, device in zip(listed, components, strict=True)
         ]
-        if len({(part.dtype, len(part._handle.spec.shape)) for part in parts}) > 1:
-            shown = ", ".join(str(part._handle.spec) for part in parts)
+        specs = [x.settled() if x.spec.dtype is None else x.spec for x in (part._handle for part in parts)]
+        if len({(dtype, len(shape)) for shape, dtype in specs if shape is not None and dtype is not None}) > 1:
+            shown = ", ".join(map(str, specs))
             raise InvalidArgumentError(f"pack needs values of one dtype and number of axes; got {shown}")
         return self.wrap(parts)
 
     def unpack(self, x: Tensor) -> list[Tensor]:
         """Its value on each component."""
-        return list(map(Tensor, self._own(x, "unpack needs a tensor", "pack").components))
+        return list(map(Tensor, self._unwrap(self._own(x, "unpack needs a tensor", "pack"))))
 
     def all_reduce(self, x: Tensor, op: str = "sum") -> Tensor:
-        return self._on_all("all_reduce", [x], op=op)[0]
+        return self._call("all_reduce", [x], op=op)[0]
 
     def reduce(self, x: Tensor, op: str = "sum", *, root: int = 0) -> Tensor:
         """An ordinary tensor, on the root component."""
-        return self._on_root("reduce", x, op=op, root=root)
+        return self._call("reduce", [x], op=op, root=root)[0]
 
     def reduce_scatter(self, x: Tensor, op: str = "sum") -> Tensor:
-        return self._on_all("reduce_scatter", [x], op=op)[0]
+        return self._call("reduce_scatter", [x], op=op)[0]
 
     def broadcast(self, x: Tensor, root: int = 0) -> Tensor:
-        return self._on_all("broadcast", [x], root=root)[0]
+        return self._call("broadcast", [x], root=root)[0]
 
     def all_gather(self, x: Tensor, *, stack: bool = False) -> Tensor:
-        return self._on_all("all_gather", [x], stack=bool(stack))[0]
+        return self._call("all_gather", [x], stack=bool(stack))[0]
 
     def gather(self, x: Tensor, *, root: int = 0, stack: bool = False) -> Tensor:
         """An ordinary tensor, on the root component."""
-        return self._on_root("gather", x, root=root, stack=bool(stack))
+        return self._call("gather", [x], root=root, stack=bool(stack))[0]
 
     def scatter(self, xs: Sequence[Tensor], *, root: int = 0) -> Tensor:
         """Component i gets the root's value of `xs[i]`."""
-        return self._on_all("scatter", self._one_for_each("scatter", xs), root=root)[0]
+        return self._call("scatter", self._one_for_each("scatter", xs), root=root)[0]
 
     def all_to_all(self, xs: Sequence[Tensor]) -> list[Tensor]:
         """On component i, result j is component j's value of `xs[i]`."""
-        return self._on_all("all_to_all", self._one_for_each("all_to_all", xs))
+        return self._call("all_to_all", self._one_for_each("all_to_all", xs))
 
     def barrier(self) -> None:
         """Returns once every component has reached it."""
-        executors.wait_for(self._on_all("barrier", [])[0]._handle)
+        for reached in self._call("barrier", []):
+            executors.wait_for(reached._handle)
 
     def copy_in(self, x: Tensor) -> Tensor:
         return self.wrap(x.to_device(device) for device in self.components)
@@ -126,29 +135,35 @@ class ParallelDevice(CustomDevice):
             raise InvalidArgumentError(f"{call} needs a list of {len(self._components)} tensors, one a component")
         return xs
 
-    def _on_all(self, call: str, xs: Sequence[Tensor], **options: Any) -> list[Tensor]:
-        return [self.wrap(map(Tensor, parts)) for parts in zip(*self._call(call, xs, options), strict=True)]
-
-    def _on_root(self, call: str, x: Tensor, **options: Any) -> Tensor:
-        return Tensor(self._call(call, [x], options)[options["root"]][0])
-
-    def _call(self, call: str, xs: Sequence[Tensor], options: dict[str, Any]) -> list[list[Handle]]:
+    def _call(self, call: str, xs: Sequence[Tensor], **options: Any) -> list[Tensor]:
         self._owner.check()
-        size = len(self._components)
         if "root" in options:
-            options["root"] = checked_rank(options["root"], size, "root")
+            options["root"] = checked_rank(options["root"], len(self._components), "root")
+        if "op" in options:
+            checked_op(options["op"])
         handles = [self._own(x, f"{call} needs a tensor", "pack") for x in xs]
-        outputs = self._run(call, [[x.components[rank] for x in handles] for rank in range(size)], options)
-        if (entered := executors.entered.get()) and not entered[-1]._asynchronous:
+        perform = partial(self._perform, call, handles, options)
+        if not recorders.get() or not handles:
+            return list(map(Tensor, perform()))
+        return list(map(Tensor, recorded_as_one(call, handles, "", perform, parallel_rule(self, call, options))))
+
+    def _perform(self, call: str, handles: Sequence[Handle], options: dict[str, Any]) -> list[Handle]:
+        parts = list(map(self._unwrap, handles))
+        outputs = self._run(call, [[x[rank] for x in parts] for rank in range(len(self._components))], options)
+        if (entered := executors.entered.get()) and not entered[-1]._asynchronous and not tracing.active.get():
             for row in outputs:
                 executors.wait_for(row[0])
-        return outputs
+        if call in _TO_ROOT:
+            return outputs[options["root"]]
+        return [self._wrap(column) for column in zip(*outputs, strict=True)]
 
     def _run(self, call: str, inputs: Sequence[Sequence[Handle]], options: dict[str, Any]) -> list[list[Handle]]:
         """Inputs and outputs are as `parallel_calls` lists them."""
         components = self.components
         if any(isinstance(device, ParallelDevice) for device in components):
             return self._run_nested(call, inputs, options)
+        if trace := tracing.active.get():
+            return _Action(self, call).add_to(trace, inputs, options)
         for device, row in zip(components, inputs, strict=True):
             for x in row:
                 if x.device is not device and isinstance(x.device, RemoteDevice):
@@ -186,3 +201,37 @@ class ParallelDevice(CustomDevice):
                 f"for a collective, if one component is a parallel device then all must be, of one size; got {self!r}"
             )
         return [ParallelDevice(column) for column in zip(*rows, strict=True)]
+
+
+@dataclass(frozen=True)
+class _Action:
+    """A traced collective. It lists the parts of one tensor after another, so that all-reduces can be run together."""
+
+    device: ParallelDevice
+    call: str
+
+    def add_to(
+        self, trace: tracing.Trace, inputs: Sequence[Sequence[Handle]], options: dict[str, Any]
+    ) -> list[list[Handle]]:
+        call, components = self.call, self.device.components
+        if any(device._attracts_ops for device in components):
+            raise InvalidArgumentError(f"{call} among custom devices cannot be traced; call it outside the function")
+        if call == "barrier":
+            trace.add_action(call, self, [], "", [])
+            return [[] for _ in components]
+        specs = parallel_calls.output_specs(call, [[x.settled() for x in row] for row in inputs], options)
+        ranks = [options["root"]] if call in _TO_ROOT else list(range(len(components)))
+        results = [(column[rank], components[rank]) for column in zip(*specs, strict=True) for rank in ranks]
+        parts = [x for column in zip(*inputs, strict=True) for x in column]
+        outputs = trace.add_action(call, self, parts, encode_attrs(options), results, tracing.COLLECTIVES)
+        return [outputs[ranks.index(rank) :: len(ranks)] if rank in ranks else [] for rank in range(len(components))]
+
+    def __call__(self, parts: Sequence[Handle], attrs: str) -> list[Handle]:
+        device, components = self.device, self.device.components
+        if self.call == "barrier":
+            device.barrier()
+            return []
+        placed = [Tensor(x).to_device(home) for x, home in zip(parts, itertools.cycle(components))]
+        xs = [device.wrap(placed[at : at + len(components)]) for at in range(0, len(placed), len(components))]
+        results = [x._handle for x in device._call(self.call, xs, **decode_attrs(attrs))]
+        return results if self.call in _TO_ROOT else [part for x in results for part in device._unwrap(x)]

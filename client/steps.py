@@ -12,6 +12,7 @@ from eagermesh.client.device_set import DeviceSet
 from eagermesh.client.devices import Device, Handle
 from eagermesh.client.effects import issue, out_of_turn
 from eagermesh.client.executors import Executor
+from eagermesh.client.recording import Recorder
 from eagermesh.core.errors import Error, StaleHandleError
 
 
@@ -43,6 +44,7 @@ class Resource:
 class EarlyRecv(NamedTuple):
     slot: Handle
     executor: Executor  # kept so that no other takes its id, and waits behind it
+    recorders: weakref.WeakSet[Recorder]  # those that saw it
 
 
 class Step:

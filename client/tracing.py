@@ -79,7 +79,7 @@ class Trace:
         self.captures: dict[int, tuple[Handle, Symbol]] = {}
         self.wholes: dict[int, Handle] = {}  # tensors on custom devices whose parts it may capture. The root's count
         self.regions: list[Region] = []
-        self.channels: dict[tuple[Device, str], list[Handle | None]] = {}  # unmatched sends, or None for each recv
+        self.channels: dict[tuple[Device, str], list[Any]] = {}  # the sends or recvs that are not matched yet
         self._uses: Counter[str] = parent._uses if parent else Counter()
         self._last: dict[Hashable, Node] = {}
 

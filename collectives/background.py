@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from eagermesh.collectives.diversion import active_trace, refuse_in_trace
 from eagermesh.collectives.futures import CallFuture
 from eagermesh.collectives.interface import Collectives
 from eagermesh.collectives.messages.post import ANY
@@ -18,12 +19,15 @@ class Background(Collectives):
         super().__init__(participant, participant.submit)
 
     def send(self, x: Any, dst: int, tag: int | str = 0, *, timeout: float | None = None) -> CallFuture:
+        _check_untraced("send")
         return self._post.send_later(x, dst, tag, timeout)
 
     def recv(self, src: int, tag: int | str = 0, *, out: Any = None, timeout: float | None = None) -> CallFuture:
+        _check_untraced("recv")
         return self._post.receive_later(src, tag, out, timeout)
 
     def recv_any(self, tag: int | str = 0, *, timeout: float | None = None) -> CallFuture:
+        _check_untraced("recv_any")
         return self._post.receive_later(ANY, tag, None, timeout)
 
     def sendrecv(
@@ -36,4 +40,10 @@ class Background(Collectives):
         out: Any = None,
         timeout: float | None = None,
     ) -> CallFuture:
+        _check_untraced("sendrecv")
         return self._post.exchange_later(x, dst, src, tag, out, timeout)
+
+
+def _check_untraced(call: str) -> None:
+    if active_trace.get():
+        refuse_in_trace(f"{call} in the background")

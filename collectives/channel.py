@@ -6,9 +6,11 @@ import threading
 import time
 import zlib
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
+from eagermesh.collectives import diversion
 from eagermesh.collectives.algorithms import opening
 from eagermesh.collectives.calls.session import Kind, Session
 from eagermesh.collectives.calls.signature import Signature
@@ -69,6 +71,7 @@ class Channel:
         self._deadline: Deadline | None = None
         self._wait: _Wait | None = None
         self._shut = False
+        self.group: Callable[[], Any] = lambda: None  # a weak reference
         self._key = zlib.crc32(seat.key.encode())
         self._engine = backend.Engine(
             self._roster.rank,
@@ -107,6 +110,8 @@ class Channel:
     def _perform(self, *arguments: Any) -> Any:
         *fields, records = arguments
         request = Request(*fields)
+        if not records and diversion.diverter and diversion.diverter.is_recording():
+            return diversion.diverter.record(self.group(), request)
         deadline, thread = self.deadline_of(request), threading.get_ident()
         if records:  # the engine's shortcut holds the turn, and has made the opening
             return self._take_part(request, deadline, records)

@@ -1,6 +1,7 @@
 """The public face of a group."""
 
 import operator
+import weakref
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from types import TracebackType
@@ -9,9 +10,11 @@ from typing import Any, Self, SupportsIndex
 import numpy as np
 import numpy.typing as npt
 
+from eagermesh.collectives import diversion
 from eagermesh.collectives.background import Background
 from eagermesh.collectives.calls.session import Session
 from eagermesh.collectives.calls.values import TensorFactory
+from eagermesh.collectives.channel import Request
 from eagermesh.collectives.interface import Collectives
 from eagermesh.collectives.messages.post import ANY
 from eagermesh.collectives.participant import Participant
@@ -19,6 +22,8 @@ from eagermesh.collectives.seat import Seat
 from eagermesh.core.deadline import checked_seconds
 from eagermesh.core.dtypes import DTYPES, Array, as_dtype
 from eagermesh.core.errors import InvalidArgumentError
+
+_tracing = diversion.active_trace.get
 
 
 class Group(Collectives):
@@ -31,6 +36,7 @@ class Group(Collectives):
         self._seat = seat
         participant = Participant(seat, timeout)
         super().__init__(participant, participant.channel.call)
+        participant.channel.group = weakref.ref(self)
         self._lanes = seat.message_lanes.by_rank
 
     @property
@@ -76,11 +82,15 @@ class Group(Collectives):
 
     def send(self, x: Any, dst: int, tag: int | str = 0, *, timeout: float | None = None) -> None:
         """Does not wait for the receiver, up to a buffer's limit. `x` may be changed once it returns."""
-        if not (type(dst) is int and dst in self._lanes and self._lanes[dst].send_at_once(x, tag, timeout)):
+        if _tracing():
+            self._trace_message("send", x, None, dst=dst, tag=tag, timeout=timeout)
+        elif not (type(dst) is int and dst in self._lanes and self._lanes[dst].send_at_once(x, tag, timeout)):
             self._post.send(x, dst, tag, timeout)
 
     def recv(self, src: int, tag: int | str = 0, *, out: Any = None, timeout: float | None = None) -> Any:
         """The oldest message from `src` with this tag, in the shape and dtype that it was sent in."""
+        if _tracing():
+            return self._trace_message("recv", None, out, src=src, tag=tag, timeout=timeout)
         if type(src) is int and src in self._lanes:
             received = self._lanes[src].receive_at_once(tag, out, timeout)
             if received is not None:
@@ -89,6 +99,8 @@ class Group(Collectives):
 
     def recv_any(self, tag: int | str = 0, *, timeout: float | None = None) -> tuple[int, Any]:
         """A message with this tag from whichever rank has sent one, as (src, x)."""
+        if _tracing():
+            diversion.refuse_in_trace("recv_any")
         received: tuple[int, Any] = self._post.receive(ANY, tag, None, timeout)
         return received
 
@@ -103,6 +115,8 @@ class Group(Collectives):
         timeout: float | None = None,
     ) -> Any:
         """Sends to `dst` while receiving from `src`. A peer that is None is skipped."""
+        if _tracing():
+            return self._trace_message("sendrecv", x, out, dst=dst, src=src, tag=tag, timeout=timeout)
         if type(dst) is int and type(src) is int and dst in self._lanes and src in self._lanes:
             out_is_usable = out is None or (type(out) is np.ndarray and out.flags.writeable and out.dtype in DTYPES)
             if out_is_usable and self._lanes[dst].send_at_once(x, tag, timeout):
@@ -135,6 +149,14 @@ class Group(Collectives):
 
     def __repr__(self) -> str:
         return f"<eagermesh.Group: rank {self.rank} of {self.size}>"
+
+    def _trace(self, *arguments: Any) -> Any:
+        assert diversion.diverter
+        return diversion.diverter.trace(self, Request(*arguments))
+
+    def _trace_message(self, call: str, x: Any, out: Any, **options: Any) -> Any:
+        assert diversion.diverter
+        return diversion.diverter.trace_message(self, call, x, out, options)
 
     def _on_close(self, callback: Callable[[], None]) -> None:
         self._participant.on_close.append(callback)

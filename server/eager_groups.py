@@ -77,6 +77,8 @@ class Groups:
             raise InvalidArgumentError(f"there is no collective {call!r:.80}")
         taken = 0 if call == "barrier" else size if call in _TAKE_LISTS else 1
         given = size if call == "all_to_all" else 1
+        if call == "all_reduce":  # of any number of tensors at once
+            taken = given = max(1, len(values) // len(ranks))
         if len(values) != taken * len(ranks):
             raise InvalidArgumentError(f"{call} got {len(values)} inputs for {len(ranks)} ranks")
         if isinstance(groups, Failure):
@@ -141,9 +143,9 @@ def _take_part(
             group._refuse(call, failure.message)
         return failure
     else:
-        arguments = [list(values)] if call in _TAKE_LISTS else list(values)
+        arguments = [list(values)] if call in _TAKE_LISTS or len(values) > 1 else list(values)
     result = getattr(group, call)(*arguments, **options)
-    return result if call == "all_to_all" else [np.empty(0) if result is None else np.asarray(result)]
+    return result if isinstance(result, list) else [np.empty(0) if result is None else np.asarray(result)]
 
 
 def _has_ended(group: Group) -> bool:
