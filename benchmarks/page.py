@@ -20,6 +20,7 @@ _TITLES = {
     "fused": "fused all-reduce",
     "ping_pong": "send and recv",
     "remote_ops": "remote ops",
+    "step": "training",
 }
 
 
@@ -40,8 +41,8 @@ def filled(page: str, results: Results) -> str:
 
 
 def render(name: str, rows: list[Row]) -> str:
-    if name == "remote_ops":
-        return _remote_ops(rows)
+    if name in ("remote_ops", "step"):
+        return _on_one_worker(rows)
     if name == "workers":
         return _markdown(["Measure", "Result"], [[row["measure"], row["value"]] for row in rows], text_columns=1)
     by_ranks = defaultdict(list)
@@ -64,7 +65,7 @@ def _comparison(by_ranks: dict[int, list[Row]]) -> str:
     return _side_by_side("Size", [*sizes, "geometric mean"], ["eagermesh", peer, "ratio"], columns)
 
 
-def _remote_ops(rows: list[Row]) -> str:
+def _on_one_worker(rows: list[Row]) -> str:
     lines: dict[str, list[str]] = {}
     for row in rows:
         line = lines.setdefault(row["size"], [row["size"], _time(row["ours"])])

@@ -70,9 +70,11 @@ def footprint(_: tuple[str, ...], ranks: int, __: dict[str, int]) -> Tables:
     return {"footprint": [{"ranks": ranks, "measure": label, "value": value} for label, value in lines]}
 
 
-def remote_ops(peers: tuple[str, ...], ranks: int, _: dict[str, int]) -> Tables:
+def on_one_worker(name: str, peers: tuple[str, ...], ranks: int, _: dict[str, int]) -> Tables:
+    """`name` is that of the module and of its table."""
+
     def times(library: str) -> dict[str, float]:
-        return jobs.figures_of(library, "benchmarks.remote_ops", library, *jobs.free_ports(1))
+        return jobs.figures_of(library, f"benchmarks.{name}", library, *jobs.free_ports(1))
 
     ours = times("eagermesh")
     rows = [
@@ -80,7 +82,7 @@ def remote_ops(peers: tuple[str, ...], ranks: int, _: dict[str, int]) -> Tables:
         for peer in peers
         for label, theirs in times(peer).items()
     ]
-    return {"remote_ops": [row | {"ratio": row["theirs"] / row["ours"]} for row in rows]}
+    return {name: [row | {"ratio": row["theirs"] / row["ours"]} for row in rows]}
 
 
 def workers(_: tuple[str, ...], ranks: int, sizes: dict[str, int]) -> Tables:
@@ -98,6 +100,7 @@ PARTS = {
     "frameworks": Part(("gloo", "tensorflow"), against_frameworks),
     "fresh": Part((), without_out),
     "footprint": Part((), footprint),
-    "remote-ops": Part(("tensorflow", "torch-rpc"), remote_ops, ranks=(1,)),
+    "remote-ops": Part(("tensorflow", "torch-rpc"), partial(on_one_worker, "remote_ops"), ranks=(1,)),
+    "step": Part(("tensorflow",), partial(on_one_worker, "step"), ranks=(1,)),
     "workers": Part((), workers, ranks=(1,)),
 }

@@ -3,14 +3,15 @@
 python -m benchmarks.remote_ops LIBRARY PORT
 """
 
+import contextlib
 import json
 import multiprocessing
 import os
 import statistics
 import sys
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -22,14 +23,21 @@ SMALL = np.array([[1, 2], [3, 4]], "f4")
 Figures = dict[str, float]
 
 
-def median_microseconds(call: Callable[[], Any], expected: np.ndarray) -> float:
-    """The first and last results are checked, and the first call is not timed."""
-    first, seconds = call(), []
+def timed_calls(call: Callable[[], Any]) -> tuple[list[float], Any]:
+    """The seconds that each took, and the last one's result."""
+    seconds: list[float] = []
     end = time.perf_counter() + MEASURE_SECS
     while len(seconds) < FEWEST_CALLS or time.perf_counter() < end:
         start = time.perf_counter()
         last = call()
         seconds.append(time.perf_counter() - start)
+    return seconds, last
+
+
+def median_microseconds(call: Callable[[], Any], expected: np.ndarray) -> float:
+    """The first and last results are checked, and the first call is not timed."""
+    first = call()
+    seconds, last = timed_calls(call)
     if not (np.array_equal(first, expected) and np.array_equal(last, expected)):
         raise RuntimeError("the library gave a wrong result")
     return statistics.median(seconds) * 1e6
@@ -58,10 +66,17 @@ def figures(
     }
 
 
-def with_eagermesh(_: str) -> Figures:
+@contextlib.contextmanager
+def eagermesh_worker() -> Iterator[Any]:
+    """Gives the library, whose ops then run on a worker."""
     import eagermesh as em
 
     with em.LocalCluster(1) as cluster, em.connect(cluster), em.device("/job:worker/task:0"):
+        yield em
+
+
+def with_eagermesh(_: str) -> Figures:
+    with eagermesh_worker() as em:
         return figures(em.asarray(SMALL), lambda a, b: a + b, em.Tensor.numpy, lambda a: (+em.asarray(a)).numpy())
 
 
@@ -71,13 +86,19 @@ def serve_tensorflow(cluster: dict[str, list[str]]) -> None:
     tf.distribute.Server(cluster, job_name="worker", task_index=0).join()
 
 
-def with_tensorflow(port: str) -> Figures:
+@contextlib.contextmanager
+def tensorflow_worker(port: str) -> Iterator[Any]:
     cluster = {"worker": [f"127.0.0.1:{port}"]}
     start_worker(serve_tensorflow, cluster)
     import tensorflow as tf
 
     tf.config.experimental_connect_to_cluster(tf.train.ClusterSpec(cluster), make_master_device_default=False)
     with tf.device("/job:worker/task:0/device:CPU:0"):
+        yield tf
+
+
+def with_tensorflow(port: str) -> Figures:
+    with tensorflow_worker(port) as tf:
         return figures(tf.identity(SMALL), lambda a, b: a + b, lambda t: t.numpy(), lambda a: tf.identity(a).numpy())
 
 
@@ -113,10 +134,14 @@ def start_worker(serve: Callable[..., None], *arguments: object) -> None:
     multiprocessing.get_context("spawn").Process(target=serve, args=arguments, daemon=True).start()
 
 
-if __name__ == "__main__":
-    measure = {"eagermesh": with_eagermesh, "tensorflow": with_tensorflow, "torch-rpc": with_torch}[sys.argv[1]]
-    print(f"\nfigures: {json.dumps(measure(sys.argv[2]))}", flush=True)
+def report_and_exit(measured: Figures) -> NoReturn:
+    print(f"\nfigures: {json.dumps(measured)}", flush=True)
     for worker in multiprocessing.active_children():
         worker.kill()
         worker.join()
     os._exit(0)  # the peers' own shutdown would wait for that worker
+
+
+if __name__ == "__main__":
+    measure = {"eagermesh": with_eagermesh, "tensorflow": with_tensorflow, "torch-rpc": with_torch}[sys.argv[1]]
+    report_and_exit(measure(sys.argv[2]))

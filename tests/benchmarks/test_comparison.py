@@ -7,7 +7,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import compare, timing
+import eagermesh as em
+from benchmarks import compare, remote_ops, step, timing
 from benchmarks.parts import OTHER_CALLS
 from benchmarks.workloads import Eagermesh
 from tests.commands import ROOT, finished
@@ -72,12 +73,20 @@ def test_remote_ops_show_each_peer_beside_one_time_of_ours(docs):
     assert shown["losses"].splitlines()[2:] == ["| remote ops | PyTorch RPC | 1 | a fetch | 0.80 |"]
 
 
+@pytest.mark.slow
+def test_the_step_is_timed_only_if_it_gives_numpys_losses(monkeypatch):
+    monkeypatch.setattr(remote_ops, "MEASURE_SECS", 0)
+    assert list(step.figures(em, em.asarray, em.mean)) == ["eager step", "traced step"]
+    with pytest.raises(RuntimeError, match="wrong result"):
+        step.figures(em, em.asarray, lambda x: em.mean(x) * 1.01)
+
+
 def test_the_chart_has_a_point_for_each_ratio_on_a_logarithmic_scale(docs):
     compare.publish(docs, "tcp", result("tcp", [(0.25, 1), (4, 16)]))
     heights = [float(point.get("cy")) for point in ElementTree.parse(docs / "performance.svg").findall("{*}circle")]
-    step = heights[0] - heights[1]
-    assert step > 0
-    assert heights == pytest.approx([heights[0] - step * index for index in range(4)], abs=0.3)
+    rise = heights[0] - heights[1]
+    assert rise > 0
+    assert heights == pytest.approx([heights[0] - rise * index for index in range(4)], abs=0.3)
 
 
 @pytest.mark.parametrize("workload", WORKLOADS)
