@@ -1,4 +1,4 @@
-"""The data and the two-layer network that both examples train.
+"""The data and the two-layer network that the examples train.
 
 The data is scikit-learn's copy of "Optical Recognition of Handwritten Digits" from the UCI Machine Learning
 Repository: https://archive.ics.uci.edu/ml/datasets/Optical+Recognition+of+Handwritten+Digits
@@ -7,6 +7,8 @@ Repository: https://archive.ics.uci.edu/ml/datasets/Optical+Recognition+of+Handw
 
 import numpy as np
 from sklearn.datasets import load_digits
+
+import eagermesh as em
 
 STEPS = 200
 LEARNING_RATE = 0.5
@@ -25,22 +27,21 @@ def initial_weights():
     return [rng.normal(0, 1 / 8, (64, 64)), np.zeros(64), rng.normal(0, 1 / 8, (64, 10)), np.zeros(10)]
 
 
-def forward(xp, weights, images):
-    """`xp` is numpy for arrays, or eagermesh for tensors."""
+def scores(weights, images):
     w1, b1, w2, b2 = weights
-    hidden = xp.tanh(images @ w1 + b1)
-    return hidden, hidden @ w2 + b2
+    return em.tanh(images @ w1 + b1) @ w2 + b2
 
 
-def gradients(xp, weights, images, targets):
-    """The gradient of the mean cross-entropy, for each weight."""
-    hidden, scores = forward(xp, weights, images)
-    odds = xp.exp(scores - xp.max(scores, axis=1, keepdims=True))
-    d_scores = (odds / xp.sum(odds, axis=1, keepdims=True) - targets) / images.shape[0]
-    d_hidden = d_scores @ weights[2].T * (1 - hidden * hidden)
-    return [images.T @ d_hidden, xp.sum(d_hidden, axis=0), hidden.T @ d_scores, xp.sum(d_scores, axis=0)]
+def cross_entropy(scores, targets):
+    return -em.mean(em.sum(targets * em.log_softmax(scores, axis=1), axis=1))
+
+
+def gradients(weights, images, targets):
+    with em.GradientTape() as tape:
+        tape.watch(weights)
+        loss = cross_entropy(scores(weights, images), targets)
+    return tape.gradient(loss, weights)
 
 
 def accuracy(weights, images, labels):
-    _, scores = forward(np, weights, images)
-    return np.mean(scores.argmax(axis=1) == labels)
+    return np.mean(scores(weights, images).numpy().argmax(axis=1) == labels)

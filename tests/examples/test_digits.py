@@ -1,4 +1,4 @@
-"""Each example must end with the weights that one process reaches with NumPy alone."""
+"""Each synchronous example must end with the weights that one process reaches with NumPy alone."""
 
 import functools
 import re
@@ -39,6 +39,15 @@ def reference():
     return weights, np.mean((np.tanh(held_out @ w1 + b1) @ w2 + b2).argmax(1) == labels)
 
 
+def assert_saved(folder, copies, weights):
+    saved = list(folder.glob("weights-*.npz"))
+    assert len(saved) == copies
+    for path in saved:
+        with np.load(path) as trained:
+            for actual, expected in zip(trained.values(), weights, strict=True):
+                np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-9)
+
+
 @pytest.mark.parametrize(
     ("example", "runner", "copies"),
     [("data_parallel.py", [*EAGERMESH, "run", "-n", 4], 4), ("one_client.py", [sys.executable], 1)],
@@ -52,10 +61,21 @@ def test_an_example_follows_single_process_numpy(tmp_path, example, runner, copi
     assert f"held-out accuracy: {accuracy:.1%}" in result.stdout
     assert re.search(r"transport among .*: shm$", result.stdout, re.MULTILINE)
     assert result.stdout.count("100%") == 1
+    assert_saved(tmp_path, copies, weights)
 
-    saved = list(tmp_path.glob("weights-*.npz"))
-    assert len(saved) == copies
-    for path in saved:
-        with np.load(path) as trained:
-            for actual, expected in zip(trained.values(), weights, strict=True):
-                np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-9)
+
+@pytest.mark.slow
+def test_a_model_split_across_two_workers_follows_single_process_numpy(tmp_path):
+    script = write_script(tmp_path, RUN_AND_SAVE)
+    result = finished(sys.executable, script, EXAMPLES / "split_model.py", cwd=tmp_path, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert re.search(r"last loss: \S+, on /job:worker/replica:0/task:1/", result.stdout)
+    assert_saved(tmp_path, 1, reference()[0])
+
+
+@pytest.mark.slow
+def test_asynchronous_clients_lose_no_step_and_learn(tmp_path):
+    result = finished(sys.executable, EXAMPLES / "parameter_server.py", cwd=tmp_path, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "600 steps by 3 clients" in result.stdout
+    assert float(re.search(r"accuracy: (\S+)%", result.stdout)[1]) > 90
