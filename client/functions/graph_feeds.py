@@ -22,7 +22,9 @@ _KINDS_FOR = {"b": "biufVc", "i": "iufVc", "u": "iufVc", "f": "fVc", "c": "c"}
 
 
 def checked_pairs(feeds: Any) -> list[tuple[Any, Any]]:
-    pairs = list(feeds) if isinstance(feeds, Iterable) and not isinstance(feeds, Mapping | Tensor) else [None]
+    pairs: list[Any] = (
+        list(feeds) if isinstance(feeds, Iterable) and not isinstance(feeds, Mapping | Tensor) else [None]
+    )
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         raise InvalidArgumentError("feeds are pairs of a tensor and its value, as in run(y, [(x, 1.0), (w, weights)])")
     return pairs

@@ -8,7 +8,7 @@ from typing import Any
 from eagermesh.client.devices import Device, Handle, Operand
 from eagermesh.client.functions.graph_regions import copied_region, edges_of
 from eagermesh.client.tracing import Symbol, Trace
-from eagermesh.core.errors import Error
+from eagermesh.core.errors import Error, InvalidArgumentError
 from eagermesh.core.graph import PLACEHOLDER, Dataflow, Edge, Node, Region
 from eagermesh.core.ops import Spec
 from eagermesh.core.ops_attrs import encode_attrs
@@ -42,6 +42,10 @@ class GraphTrace(Trace):
         chain: Hashable = None,
         **fields: Any,
     ) -> list[Symbol]:
+        if not results:
+            raise InvalidArgumentError(
+                f"{op} gives no tensor, so no run of a Graph could ask for it; call it outside the graph"
+            )
         symbols = super().add(op, operands, attrs, results, chain, **fields)
         if op != PLACEHOLDER and (edges := [symbol.edge for symbol in controls.get() if symbol.trace is self]):
             node = self.nodes[-1]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import eagermesh as em
-from tests.workers import assert_same
+from tests.workers import LOCAL, assert_same
 
 A, B = np.array([1.0, 2.0, 3.0]), np.array([10.0, 30.0, 20.0])
 
@@ -104,6 +104,20 @@ def test_control_dependencies_nest_and_end_with_their_blocks(graph):
         assert (int(outer), int(inner)) == counts
     with pytest.raises(em.InvalidArgumentError, match="with graph"), graph.control_dependencies([x]):
         pass
+
+
+def test_an_effect_that_no_run_could_ask_for_is_refused(graph):
+    with graph, pytest.raises(em.InvalidArgumentError, match="send gives no tensor"):
+        em.send(graph.placeholder(()), "x", LOCAL)
+
+
+def test_control_flow_and_calls_of_functions_add_nodes(graph):
+    square = em.function(lambda x: x * x)
+    with graph:
+        x = graph.placeholder((3,), "float64")
+        y = em.cond(em.sum(x) > 0, lambda: square(x), lambda: -x)
+    assert_same(graph.run(y, [(x, A)]), A * A)
+    assert_same(graph.run(y, [(x, -B)]), B)
 
 
 def test_set_shape_merges_informs_later_nodes_and_refuses_conflicts(graph):
