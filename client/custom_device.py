@@ -141,11 +141,14 @@ class CustomDevice(Device):
         return self._brought(tracing.put(self._owner.local, array, borrowed=borrowed))
 
     def _read(self, handle: Handle) -> Array:
+        return Tensor(self._copied_out(handle)).numpy()
+
+    def _copied_out(self, handle: Handle) -> Handle:
         with _in_hook():
             copy = self.copy_out(Tensor(handle))
         if not isinstance(copy, Tensor) or copy.device is self:
             raise InvalidArgumentError(f"copy_out of {self} must give a tensor on another device, not {copy!r:.200}")
-        return copy.numpy()
+        return copy._handle
 
     def _settle(self, handle: Handle) -> Spec:
         spec = self._described(handle)

@@ -72,6 +72,10 @@ class Device(ABC):
         """Only a device that attracts ops has tensors that are made of others."""
         raise NotImplementedError
 
+    def _copied_out(self, handle: Handle) -> Handle:
+        """The same values on another device. Only a device that attracts ops needs this to be read."""
+        raise NotImplementedError
+
     def _settle(self, handle: Handle) -> Spec:
         """The spec of a handle that lives here, once its op has run."""
         array = self._read(handle)

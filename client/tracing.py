@@ -148,7 +148,8 @@ class Trace:
         return [Symbol(self, edge, device) for edge, (_, device) in zip(node.edges, results, strict=True)]
 
     def edge_of(self, handle: Handle) -> Edge:
-        """The handle is not on a custom device."""
+        while handle.device._attracts_ops:
+            handle = handle.device._copied_out(handle)
         handle = handle.resolved() if isinstance(handle, Symbol) else handle
         if isinstance(handle, Symbol) and handle.trace is self:
             return handle.edge

@@ -7,6 +7,7 @@ candidate  a number at which a rule may change its answer: one that the operands
 
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -120,7 +121,8 @@ class Probe:
             numbers = map(self._watched, filling) if self._watch else iter(filling)
             operands = [_filled(x, numbers) if isinstance(x, Spec) else x for x in self._operands]
             try:
-                self._tried[filling] = self._op.rule(self._op, operands, self._attrs)
+                with warnings.catch_warnings(action="ignore"):  # of empty substitutes, which the user never gave
+                    self._tried[filling] = self._op.rule(self._op, operands, self._attrs)
             except Exception as error:  # a user's rule may raise anything at a length that it never expected
                 self._tried[filling] = None
                 self.refusals.append((operands, error.with_traceback(None)))

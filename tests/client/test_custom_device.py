@@ -68,6 +68,11 @@ def test_variable_ops_reach_it(log):
     np.testing.assert_array_equal(variable.numpy(), [11, 22])
 
 
+def test_a_function_copies_onto_it_and_off_it(log):
+    square = em.function(lambda x: (x.to_device(log) ** 2).to_device(LOCAL))
+    assert [(float(y), y.device) for y in map(square, np.arange(2.0, 4.0))] == [(4, LOCAL), (9, LOCAL)]
+
+
 def test_describe_gives_the_shape_and_dtype(log):
     class Halving(LoggingDevice):
         def copy_in(self, x):

@@ -40,9 +40,9 @@ def test_a_recv_that_comes_first_works_but_passes_no_gradient(ctx, way):  # noqa
     def f(x):
         y = em.recv("early", T0)
         em.send(x, "early", T0)
-        return y
+        return y + 1
 
-    assert float(em.function(f)(em.asarray(2.0))) == 2
+    assert float(em.function(f)(em.asarray(2.0))) == 3
     with ctx.step(), pytest.raises(em.InvalidArgumentError, match="its recv came first"):
         way(f, em.asarray(2.0))
 

@@ -100,3 +100,9 @@ def test_a_tensor_spec_refuses_what_is_no_shape(shape):
 def test_tensor_specs_are_values():
     assert {em.TensorSpec([None, np.int64(3)], np.float32), ROWS} == {ROWS}
     assert repr(ROWS) == "TensorSpec(shape=(None, 3), dtype='float32')"
+
+
+@pytest.mark.filterwarnings("error")
+def test_substitutes_for_unknown_lengths_draw_no_warnings():
+    spread = em.function(lambda x: em.std(x) + em.mean(x), input_signature=[em.TensorSpec((None, 7), "float64")])
+    assert float(spread(np.full((2, 7), 3.0))) == 3
