@@ -7,7 +7,8 @@ import numpy as np
 
 from eagermesh.client import nests, scopes, tracing
 from eagermesh.client.array_functions import asarray
-from eagermesh.client.devices import Handle
+from eagermesh.client.devices import Device, Handle
+from eagermesh.client.dispatch import host_array
 from eagermesh.client.functions.concrete import check_argument
 from eagermesh.client.functions.tensor_spec import TensorSpec
 from eagermesh.client.tensor import Tensor
@@ -56,7 +57,8 @@ class Arguments:
 
     def key(self, function: str) -> Hashable:
         scope = scopes.scope.get()
-        where = scopes.default_devices().context_id, scope and str(scope)
+        scope_owner = scope._owner.context_id if isinstance(scope, Device) else None
+        where = scopes.default_devices().context_id, scope_owner, scope and str(scope)
         key = where, self.structure, tuple(map(_key_of, self.leaves))
         try:
             hash(key)
@@ -91,7 +93,7 @@ def _fitted(function: str, argument: str, spec: Spec, value: Any) -> Fed:
     if given is None:
         # Python's numbers have no width of their own.
         weak = type(value) in (*SCALAR_TYPES, list, tuple) and np.can_cast(
-            np.asarray(value).dtype, spec.dtype, "same_kind"
+            host_array(value).dtype, np.int64 if spec.dtype.kind == "u" else spec.dtype, "same_kind"
         )
         value = asarray(value, dtype=spec.dtype if weak else None)
     handle = value._handle
@@ -107,4 +109,5 @@ def _key_of(leaf: Any) -> Hashable:
     if isinstance(leaf, Variable):
         return Variable, leaf._resource.handle.id
     # As text, since NaN differs from itself, and -0.0 equals 0.0.
-    return type(leaf), repr(leaf) if isinstance(leaf, float | complex) else leaf
+    key: tuple[object, object] = type(leaf), repr(leaf) if isinstance(leaf, float | complex) else leaf
+    return key

@@ -1,5 +1,6 @@
 """One traced graph, as something to call."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -29,6 +30,8 @@ class Results(NamedTuple):
     structure: nests.Structure
     # For a tensor, a handle that is made as it is, or Ellipsis if that is plainly. For anything else, itself in a list.
     leaves: Sequence[Any]
+    # The position and model of each argument that is changed, as by `x += 1`. Their values are the last outputs.
+    rebound: Sequence[tuple[int, Handle]] = ()
 
 
 class ConcreteFunction:
@@ -65,13 +68,14 @@ class ConcreteFunction:
 
     def __call__(self, *tensors: Value) -> Any:
         placeholders = self._flow.inputs[: len(self._flow.inputs) - len(self._captured.handles)]
-        handles = [(x if isinstance(x, Tensor) else asarray(x))._handle for x in tensors]
+        given = [x if isinstance(x, Tensor) else asarray(x) for x in tensors]
+        handles = [x._handle if tracing.active.get() else valued(self._name, x._handle) for x in given]
         leaves = [leaf for handle in handles for leaf in tracing.leaves_of(handle)]
         if len(leaves) != len(placeholders):
             raise InvalidArgumentError(f"{self._name} takes {len(placeholders)} tensors, and got {len(leaves)}")
         for position, (node, leaf) in enumerate(zip(placeholders, leaves, strict=True)):
             check_argument(self._name, f"tensor {position}", node.specs[0], leaf)
-        return self._call(handles)[0]
+        return self._call(handles, given)
 
     def debug_string(self) -> str:
         """Its nodes as they were traced, one a line."""
@@ -87,8 +91,10 @@ class ConcreteFunction:
     def _executable(self) -> Executable:
         return Executable(self._name, self._flow, Library(self._owner), self._disabled_passes)
 
-    def _call(self, arguments: Sequence[Handle]) -> tuple[Any, list[Handle]]:
-        """The result, and the graph's outputs after those that it is made of."""
+    def _call(self, arguments: Sequence[Handle], given: Sequence[Tensor | None]) -> Any:
+        """`given` has the caller's tensor for each argument that was one."""
+        if self._results.rebound:
+            self._check_changeable(given)
         if recorders.get() or tracing.active.get():
             outputs = iter(self._replay(arguments))
         else:
@@ -100,7 +106,19 @@ class ConcreteFunction:
             else Tensor(next(outputs) if leaf is ... else tracing.assembled(leaf, outputs.__next__))
             for leaf in self._results.leaves
         ]
-        return nests.unflatten(self._results.structure, results), list(outputs)
+        for position, model in self._results.rebound:
+            handle = tracing.assembled(model, outputs.__next__)
+            if (tensor := given[position]) is not None:
+                tensor._handle = handle
+        return nests.unflatten(self._results.structure, results)
+
+    def _check_changeable(self, given: Sequence[Tensor | None]) -> None:
+        uses = Counter(id(x) for x in given if x is not None)
+        if any(uses[id(given[position])] > 1 for position, _ in self._results.rebound):
+            raise InvalidArgumentError(
+                f"{self._name} got the same tensor twice, and changes it in place; "
+                "pass asarray(x, copy=True) for one of them"
+            )
 
     def _replay(self, arguments: Sequence[Handle]) -> list[Handle]:
         self._owner.check()
@@ -111,6 +129,16 @@ class ConcreteFunction:
         handles += [parts.get(handle.id, handle) for handle in self._captured.handles]
         with scopes.as_default(self._owner):
             return replay(self._flow, handles)
+
+
+def valued(function: str, handle: Handle) -> Handle:
+    """Outside a trace, a symbol has a value only for a user's gradient that kept it."""
+    leaves = tracing.leaves_of(handle)
+    if tracing.Symbol not in map(type, leaves):
+        return handle
+    if not tracing.bindings.get():
+        raise InvalidArgumentError(f"{function} got a TensorSpec or another trace's tensor, which has no value")
+    return tracing.assembled(handle, (x.resolved() if isinstance(x, tracing.Symbol) else x for x in leaves).__next__)
 
 
 def check_argument(function: str, argument: str, wanted: Spec, given: Handle) -> None:

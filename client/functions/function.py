@@ -4,12 +4,13 @@ import copy
 import functools
 import inspect
 import logging
+import operator
 import threading
 import types
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any, NamedTuple, Self, overload
+from typing import Any, Self, overload
 
 import numpy as np
 
@@ -17,10 +18,11 @@ from eagermesh.client import nests, scopes, tracing
 from eagermesh.client.array_functions import asarray
 from eagermesh.client.devices import Handle
 from eagermesh.client.functions.arguments import Arguments, Fed
-from eagermesh.client.functions.concrete import Captured, ConcreteFunction, Results
+from eagermesh.client.functions.concrete import Captured, ConcreteFunction, Results, valued
 from eagermesh.client.functions.passes import checked_pass_names
 from eagermesh.client.functions.tensor_spec import TensorSpec
 from eagermesh.client.tensor import Tensor
+from eagermesh.client.variable import Variable
 from eagermesh.core.errors import InvalidArgumentError
 
 log = logging.getLogger("eagermesh")
@@ -28,16 +30,22 @@ log = logging.getLogger("eagermesh")
 MAX_TRACES = 64
 
 
-class _Traced(NamedTuple):
-    concrete: ConcreteFunction
-    rebound: Sequence[int]  # the tensor arguments that it changes, as `x += 1` does. Their values are its last outputs
-
-
 class _Cache:
     def __init__(self) -> None:
-        self.traces: OrderedDict[Hashable, _Traced] = OrderedDict()  # the most recently used last
+        self.traces: OrderedDict[Hashable, ConcreteFunction] = OrderedDict()  # the most recently used last
         self.count = 0
         self.lock = threading.RLock()
+        self._watchers: dict[Hashable, list[weakref.ref[Variable]]] = {}
+
+    def add(self, key: Hashable, traced: ConcreteFunction, variables: Sequence[Variable]) -> None:
+        """No call can use a trace once one of its variable arguments is collected, so it goes then."""
+        self.traces[key] = traced
+        self.count += 1
+        if len(self.traces) > MAX_TRACES:
+            self.traces.popitem(last=False)
+        self._watchers = {each: watchers for each, watchers in self._watchers.items() if each in self.traces}
+        forget: Callable[[Any], object] = functools.partial(self.traces.pop, key)
+        self._watchers[key] = [weakref.ref(variable, forget) for variable in variables]
 
 
 class Function:
@@ -60,7 +68,7 @@ class Function:
         self._input_signature, self._disabled_passes = input_signature, checked_pass_names(disabled_passes)
         self._cache = _Cache()
         self._methods: dict[int, tuple[_Cache, inspect.Signature | None]] = {}
-        self._parameters = _parameters_of(python)
+        self._parameters = self._parameters_of(python)
 
     @property
     def trace_count(self) -> int:
@@ -70,24 +78,16 @@ class Function:
         if tracing.active.get():  # its ops join that trace, whose tensors it may use
             if self._input_signature is not None:
                 return self._python(*self._as_tensors(self._arguments(args, kwargs)))
-            return self._python(*args, **kwargs)
+            return self._python(*map(_as_tensor, args), **{name: _as_tensor(x) for name, x in kwargs.items()})
         arguments = self._arguments(args, kwargs)
-        if any(isinstance(leaf, tracing.Symbol) for fed in arguments.fed for leaf in tracing.leaves_of(fed.handle)):
-            raise InvalidArgumentError(f"{self._name} got a TensorSpec or another trace's tensor, which has no value")
-        concrete, rebound = self._traced(arguments)
-        result, changed = concrete._call([fed.handle for fed in arguments.fed])
-        leaves = iter(changed)
-        for fed in (arguments.fed[position] for position in rebound):
-            handle = tracing.assembled(fed.handle, leaves.__next__)
-            if fed.given is not None:
-                fed.given._handle = handle
-        return result
+        handles = [valued(self._name, fed.handle) for fed in arguments.fed]
+        return self._traced(arguments)._call(handles, [fed.given for fed in arguments.fed])
 
     def get_concrete_function(self, /, *args: Any, **kwargs: Any) -> ConcreteFunction:
         """The trace for such arguments. A TensorSpec may stand for a tensor, and an input_signature for them all."""
         if self._input_signature is not None and not args and not kwargs:
             args = tuple(self._input_signature)
-        return self._traced(self._arguments(args, kwargs)).concrete
+        return self._traced(self._arguments(args, kwargs))
 
     def remove(self) -> None:
         """Forgets its traces, which leave the workers. A later call traces again."""
@@ -102,35 +102,44 @@ class Function:
         method._python = types.MethodType(self._python, instance)
         if id(instance) not in self._methods:
             weakref.finalize(instance, self._methods.pop, id(instance), None)
-            self._methods.setdefault(id(instance), (_Cache(), _parameters_of(method._python)))
+            self._methods.setdefault(id(instance), (_Cache(), self._parameters_of(method._python)))
         method._cache, method._parameters = self._methods[id(instance)]
         return method
 
     def __repr__(self) -> str:
         return f"<Function {self._name}, {len(self._cache.traces)} traces>"
 
+    def _parameters_of(self, python: Callable[..., Any]) -> inspect.Signature | None:
+        """A decorator may take other arguments than what it wraps, but an input_signature needs their names."""
+        try:
+            return inspect.signature(python, follow_wrapped=self._input_signature is not None)
+        except ValueError:  # some built-in functions have none
+            return None
+
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         if self._parameters and (kwargs or len(args) != len(self._parameters.parameters)):
             bound = self._parameters.bind(*args, **kwargs)
-            if self._input_signature is None or len(bound.args) < len(self._input_signature):
+            if self._input_signature is None:
                 bound.apply_defaults()
+            else:
+                for parameter in list(self._parameters.parameters.values())[: len(self._input_signature)]:
+                    if parameter.default is not parameter.empty:
+                        bound.arguments.setdefault(parameter.name, parameter.default)
             args, kwargs = bound.args, bound.kwargs
         if self._input_signature is None:
-            return Arguments.of((args, dict(sorted(kwargs.items()))))
+            return Arguments.of((args, kwargs))
         if kwargs:
             raise InvalidArgumentError(f"the input_signature of {self._name} does not cover {min(kwargs)!r}")
         return Arguments.declared(self._name, self._input_signature, args)
 
-    def _traced(self, arguments: Arguments) -> _Traced:
+    def _traced(self, arguments: Arguments) -> ConcreteFunction:
         key, cache = arguments.key(self._name), self._cache
         with cache.lock:
             if traced := cache.traces.get(key):
                 cache.traces.move_to_end(key)
                 return traced
-            traced = cache.traces[key] = self._trace(arguments)
-            cache.count += 1
-            if len(cache.traces) > MAX_TRACES:
-                cache.traces.popitem(last=False)
+            traced = self._trace(arguments)
+            cache.add(key, traced, [leaf for leaf in arguments.leaves if isinstance(leaf, Variable)])
             if cache.count == MAX_TRACES:
                 log.warning(
                     "%s has been traced %d times; pass changing numbers as tensors, or give an input_signature",
@@ -139,23 +148,25 @@ class Function:
                 )
             return traced
 
-    def _trace(self, arguments: Arguments) -> _Traced:
+    def _trace(self, arguments: Arguments) -> ConcreteFunction:
         trace, placeholders = tracing.Trace(self._name), list[tracing.Symbol]()
         with trace.entered():
             before = [_placeholder_for(fed, trace, placeholders) for fed in arguments.fed]
             tensors = list(map(Tensor, before))
             given = self._as_tensors(arguments, tensors)
+            as_given = nests.flatten(given)
             result = self._python(*given) if self._input_signature is not None else self._python(*given[0], **given[1])
+            _check_unchanged(self._name, given, as_given)
             leaves, structure = nests.flatten(result)
-            models = [_model_of(leaf) for leaf in leaves]
+            models = [_model_of(self._name, leaf) for leaf in leaves]
             rebound = [i for i, tensor in enumerate(tensors) if tensor._handle is not before[i]]
             outputs = [x for x in models if isinstance(x, Handle)] + [tensors[i]._handle for i in rebound]
             flow = trace.finish(placeholders, [leaf for handle in outputs for leaf in tracing.leaves_of(handle)])
         captured = Captured([handle for handle, _ in trace.captures.values()], list(trace.wholes.values()))
         trace.close()
         owner = scopes.default_devices() if trace.owner is scopes.NO_CONTEXT else trace.owner
-        results = Results(structure, models)
-        return _Traced(ConcreteFunction(self._name, flow, owner, captured, results, self._disabled_passes), rebound)
+        results = Results(structure, models, [(i, tensors[i]._handle) for i in rebound])
+        return ConcreteFunction(self._name, flow, owner, captured, results, self._disabled_passes)
 
     @staticmethod
     def _as_tensors(arguments: Arguments, tensors: Sequence[Tensor] = ()) -> Any:
@@ -180,11 +191,14 @@ def function(
     return Function(f, input_signature, disabled_passes)
 
 
-def _parameters_of(python: Callable[..., Any]) -> inspect.Signature | None:
-    try:
-        return inspect.signature(python)
-    except ValueError:  # some built-in functions have none
-        return None
+def _check_unchanged(function: str, given: Any, before: tuple[list[Any], nests.Structure]) -> None:
+    """The function has copies of the caller's containers."""
+    leaves, structure = nests.flatten(given)
+    if structure != before[1] or any(map(operator.is_not, leaves, before[0])):
+        raise InvalidArgumentError(
+            f"{function} changes a dict or a list among its arguments, which its caller would not see; "
+            "change a copy and return that, or change a tensor in place, as with +="
+        )
 
 
 def _placeholder_for(fed: Fed, trace: tracing.Trace, placeholders: list[tracing.Symbol]) -> Handle:
@@ -193,7 +207,25 @@ def _placeholder_for(fed: Fed, trace: tracing.Trace, placeholders: list[tracing.
     return tracing.assembled(fed.handle, iter(made).__next__)
 
 
-def _model_of(leaf: Any) -> Any:
+def _model_of(function: str, leaf: Any) -> Any:
     """As `Results` lists it. An array becomes a tensor, since a caller could change one that every call shared."""
-    leaf = asarray(leaf) if isinstance(leaf, np.ndarray) else leaf
-    return leaf._handle if isinstance(leaf, Tensor) else [leaf]
+    if isinstance(leaf, types.GeneratorType | types.CoroutineType | types.AsyncGeneratorType):
+        if isinstance(leaf, types.CoroutineType):
+            leaf.close()  # or Python would warn that nothing awaited it
+        raise InvalidArgumentError(
+            f"{function} gives a generator or a coroutine, whose ops would come after its trace; "
+            "trace a plain function that returns tensors, or a list of them"
+        )
+    leaf = _as_tensor(leaf)
+    if isinstance(leaf, Tensor):
+        return leaf._handle
+    if any(type(x) is Tensor and isinstance(x._handle, tracing.Symbol) for x in getattr(leaf, "__dict__", {}).values()):
+        raise InvalidArgumentError(
+            f"{function} returns a traced tensor inside a {type(leaf).__name__}, where it would have no value; "
+            "return tensors in dicts, lists, tuples or named tuples"
+        )
+    return [leaf]
+
+
+def _as_tensor(x: Any) -> Any:
+    return asarray(x) if isinstance(x, np.ndarray) else x

@@ -1,6 +1,8 @@
 """Splits a graph into stages: runs of nodes on one task, and the single nodes that the client must issue."""
 
 import dataclasses
+import functools
+import operator
 from dataclasses import dataclass, field
 
 from eagermesh.client.tracing import task_of
@@ -39,10 +41,13 @@ class Stage:
 def partition(flow: Dataflow) -> list[Stage]:
     """Each stage needs only earlier ones, so no two can wait for each other.
 
-    A node joins its task's latest stage, unless it needs a later one.
+    A node joins its task's latest stage, unless it needs a later one. A stage starts when it has all its inputs, and a
+    recv may be waiting for what this graph has yet to compute, so nodes that wait for different recvs are kept apart.
     """
     stages: list[Stage] = []
-    latest: dict[str, int] = {}
+    latest: dict[tuple[str, int], int] = {}
+    recvs_of = _recvs_waited_for(flow)
+    last_awaited = -1
     place_of: dict[Node, int] = {}
     for node in flow.nodes:
         needed = max((place_of[source] for source in node.sources), default=-1)
@@ -50,11 +55,16 @@ def partition(flow: Dataflow) -> list[Stage]:
             place_of[node] = needed
             continue
         task = _task_for(node)
-        if task == CLIENT or latest.get(task, -1) < max(needed, 0):
-            latest[task] = len(stages)
+        kind = task, recvs_of[node]
+        if node.has_effects:  # other clients must see a shared variable's update first, whatever its task
+            needed = max(needed, last_awaited)
+        if task == CLIENT or latest.get(kind, -1) < max(needed, 0):
+            latest[kind] = len(stages)
             stages.append(Stage(task))
-        place_of[node] = latest[task]
-        stages[latest[task]].nodes.append(node)
+        place_of[node] = latest[kind]
+        stages[latest[kind]].nodes.append(node)
+        if any(each.is_awaited for each in _with_bodies(node)):
+            last_awaited = max(last_awaited, latest[kind])
     wanted = set(flow.outputs)
     for stage in reversed(stages):
         own = set(stage.nodes)
@@ -65,7 +75,24 @@ def partition(flow: Dataflow) -> list[Stage]:
     return stages
 
 
+def _recvs_waited_for(flow: Dataflow) -> dict[Node, int]:
+    """One bit for each recv. What merely comes after an action waits for its issue, and not for its value."""
+    bits: dict[Node, int] = {}
+    count = 0
+    for node in flow.nodes:
+        sources = [x.node for x in node.inputs if isinstance(x, Edge)] + [x for x in node.after if not x.action]
+        bits[node] = functools.reduce(operator.or_, map(bits.__getitem__, sources), 0)
+        if any(each.op == "recv" for each in _with_bodies(node)):
+            bits[node] |= 1 << count
+            count += 1
+    return bits
+
+
+def _with_bodies(node: Node) -> list[Node]:
+    return [node, *(each for body in node.bodies for each in body.walk() if each.op != PLACEHOLDER)]
+
+
 def _task_for(node: Node) -> str:
-    working = [node, *(each for body in node.bodies for each in body.walk() if each.op != PLACEHOLDER)]
+    working = _with_bodies(node)
     tasks = {task_of(home) for home in {home for each in working for home in each.homes}}
     return tasks.pop() if len(tasks) == 1 and not any(each.action for each in working) else CLIENT

@@ -50,11 +50,14 @@ class _Replay:
         for region in self._flow.regions:
             if first := next((node for node in region.nodes if node.op != PLACEHOLDER), None):
                 starting[first] = region
+        last_uses = _last_uses(self._flow)
         with _bound([self._values]), scopes.device(None):
             for node in self._flow.nodes:
                 if node in starting and node not in self._done:
                     self._issue_region(starting[node])
                 self._issue(node)
+                for edge in last_uses.get(node, ()):
+                    del self._values[edge]
         return [self._values[edge] for edge in self._flow.outputs]
 
     def _issue(self, node: Node) -> None:
@@ -96,6 +99,18 @@ class _Replay:
             return handle
         leaves = (x.resolved() if isinstance(x, tracing.Symbol) else x for x in tracing.leaves_of(handle))
         return tracing.assembled(handle, leaves.__next__)
+
+
+def _last_uses(flow: Dataflow) -> dict[Node, list[Edge]]:
+    """What can be freed after each node. That is nothing if a user's gradient may have kept any of it."""
+    if flow.regions or any(body.regions for node in flow.walk() for body in node.bodies):
+        return {}
+    needed, last_uses = set(flow.outputs), {}
+    for node in reversed(flow.nodes):
+        used = {*node.edges, *(x for x in node.inputs if isinstance(x, Edge))}
+        last_uses[node] = list(used - needed)
+        needed |= used
+    return last_uses
 
 
 def _with_bindings(rule: Rule) -> Rule:

@@ -1,5 +1,6 @@
 """Issues a graph's stages in order. An input on another task is mirrored, as an eager op's is."""
 
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -58,6 +59,7 @@ class _TaskPart(_Part):
         super().__init__(name, stage, library)
         self._described = library.describe(stage.inputs, stage.nodes, stage.outputs)
         self._ids: weakref.WeakKeyDictionary[OpStream, int] = weakref.WeakKeyDictionary()
+        self._sending = threading.Lock()
         every = list(Dataflow(stage.nodes, [], []).walk())
         self._home = next(home for node in every if node.entry or node in stage.nodes for home in node.homes)
         self._is_awaited = any(node.is_awaited for node in every)
@@ -68,8 +70,9 @@ class _TaskPart(_Part):
         results = [(spec, find(home)) for spec, home in self._results]
         if isinstance(device, RemoteDevice):
             stream = device.open().stream
-            if stream not in self._ids:
-                self._ids[stream] = self._library.send(stream, self._described, self)
+            with self._sending:  # a worker frees only one id with each holder
+                if stream not in self._ids:
+                    self._ids[stream] = self._library.send(stream, self._described, self)
             *outputs, end = device.call(self._name, self._ids[stream], inputs, results)
             if self._is_awaited or executors.is_synchronous():
                 end.wait()
