@@ -10,7 +10,6 @@ from eagermesh.client.executors import MAX_IN_FLIGHT
 from eagermesh.client.op_stream import Reply
 from eagermesh.client.remote_device import RemoteDevice
 from eagermesh.core.ops import Spec
-from eagermesh.server.eager_groups import CHECK
 from eagermesh.server.eager_protocol import Failure, encode_member
 
 
@@ -50,21 +49,20 @@ class WorkerGroup:
                     leases[worker].stream.drop_with(self, self._id)
                     outboxes.append(leases[worker].stream.outbox)
                     instructions.append(("form", self._id, key, members, ranks))
+            verdict = next_id()
             for worker, ranks in self._ranks.items():
-                ids = [[x.id for rank in ranks for x in by_rank[rank]] for by_rank in (inputs, outputs)]
+                given, made = ([x.id for rank in ranks for x in by_rank[rank]] for by_rank in (inputs, outputs))
                 outboxes.append(leases[worker].stream.outbox)
-                instructions.append(("collective", self._id, call, attrs, *ids))
+                instructions.append(("collective", self._id, call, attrs, given, [verdict, *made]))
             self._formed = True
             # One call into C, so that Ctrl-C cannot leave some workers waiting for the others.
             list(map(SimpleQueue.put, outboxes, instructions))
         for lease in leases.values():
             # Asked before any output is, so the answer is here by the time that a caller sees this call fail.
-            verdict = next_id()
-            lease.stream.outbox.put(("collective", self._id, CHECK, "", [], [verdict]))
             lease.stream.request("describe", verdict).add_done_callback(self._hear)
             lease.stream.outbox.put(("drop", verdict))
         return outputs
 
     def _hear(self, reply: Reply) -> None:
-        if isinstance(reply.result(), Failure):
+        if isinstance(verdict := reply.result(), Failure) or any(verdict["shape"]):
             self._ended = True

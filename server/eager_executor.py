@@ -60,7 +60,7 @@ class Executor:
                 return
             case ["drop", held_id]:
                 if not self._store.drop(held_id) and not self._functions.drop(held_id):
-                    self._parking.after_chain(("group", held_id), partial(self._groups.drop, held_id))
+                    self._parking.after_chains([("group", held_id)], partial(self._groups.drop, held_id))
                 return
             case ["call", name, program_id, inputs, outputs, origin, executor]:
                 self._call(name, self._functions.find(program_id), inputs, outputs, origin, executor)
@@ -77,9 +77,7 @@ class Executor:
             case ["form", group_id, str() as key, members, ranks]:
                 self._groups.form(group_id, key, [decode_member(member) for member in members], ranks)
             case ["collective", group_id, call, attrs, inputs, outputs]:
-                compute = partial(self._take_part, group_id, call, attrs, outputs)
-                job = Job(outputs, compute, partial(self._blame, call, "", outputs), ("group", group_id))
-                self._parking.submit(job, [self._store.get(tensor_id) for tensor_id in inputs])
+                self._collective(group_id, call, attrs, inputs, outputs)
             case ["cancel", executor]:
                 self._parking.cancel(executor)
             case ["mark", request]:
@@ -87,7 +85,8 @@ class Executor:
             case ["sync", request]:
                 self._parking.after_all(partial(self._report, request))
             case ["stats", request]:
-                self._answer(request, self._stats())
+                groups = [chain for chain in self._parking.chains if isinstance(chain, tuple)]
+                self._parking.after_chains(groups, lambda: self._answer(request, self._stats()))
             case _:
                 raise InvalidArgumentError("there is no such instruction, or it lacks an argument")
         self._parking.run_ready()
@@ -179,21 +178,26 @@ class Executor:
                 Failure.of(cause if isinstance(cause, Error) else explain(cause, "a pull", self._site.task)),
             )
 
-        # A peer may be inside a collective that waits here, and could not answer until this thread gets to it.
-        apart = any(isinstance(chain, tuple) for chain in self._parking.chains)
-        job = Job([tensor_id], lambda _: self._puller.pull(member, tensor_id, apart), fail)
+        job = Job([tensor_id], lambda _: self._puller.pull(member, tensor_id), fail)
         self._parking.submit(job, [])
         self._once_there(
             tensor_id, lambda value: self._answer(request, isinstance(value, Failure) and value.kind in _WORTH_RETRYING)
         )
 
-    def _take_part(self, group_id: int, call: str, attrs: str, outputs: Sequence[int], values: list[Any]) -> list[Any]:
-        results = self._groups.run(group_id, call, attrs, values)
-        for result in results:
-            is_new = isinstance(result, Failure) and not any(result is value for value in values)
-            if isinstance(result, Failure) and is_new and result.kind not in _REFUSALS:
-                self._note(outputs, result)
-        return list(results)
+    def _collective(self, group_id: int, call: str, attrs: str, inputs: Sequence[int], outputs: Sequence[int]) -> None:
+        def note_new_failures(values: list[Any]) -> None:
+            given, results = values[: len(inputs)], values[len(inputs) :]
+            for result in results:
+                is_new = isinstance(result, Failure) and not any(result is value for value in given)
+                if is_new and result.kind not in _REFUSALS:
+                    self._note(outputs, result)
+
+        values = [self._store.get(tensor_id) for tensor_id in inputs]
+        compute = partial(self._groups.start, group_id, call, attrs)
+        self._parking.submit(
+            Job(outputs, compute, partial(self._blame, call, "", outputs), ("group", group_id)), values
+        )
+        self._parking.after([*values, *map(self._store.get, outputs)], note_new_failures)
 
     def _report(self, request: int) -> None:
         self._answer(request, self._unreported[0] if self._unreported else None)

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,15 +12,15 @@ from eagermesh.collectives.group import Group
 from eagermesh.collectives.mesh import Member, Mesh
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.dtypes import Array
-from eagermesh.core.errors import AbortedError, Error, InvalidArgumentError
+from eagermesh.core.errors import Error, InvalidArgumentError
 from eagermesh.core.ops import kernel_error
 from eagermesh.core.ops_attrs import decode_attrs
 from eagermesh.server.eager_protocol import Failure
 
 _T = TypeVar("_T")
 
-# Asked like a collective, but of this worker alone: its one output fails if the group can take no more calls.
-CHECK = "check"
+# Most collectives end this soon, and waiting for them spares the ops after them from being parked.
+_USUAL_SECS = 0.005
 
 _TAKE_LISTS = ("scatter", "all_to_all")
 _CALLS = ("barrier", "all_reduce", "reduce", "reduce_scatter", "broadcast", "all_gather", "gather", *_TAKE_LISTS)
@@ -66,13 +67,33 @@ class Groups:
             self._groups[group_id] = failure or groups
             self._places[group_id] = ranks, len(members)
 
-    def run(self, group_id: int, call: str, attrs: str, values: Sequence[Array | Failure]) -> list[Array | Failure]:
+    def start(
+        self, group_id: int, call: str, attrs: str, values: Sequence[Array | Failure]
+    ) -> Future[list[Array | Failure]]:
+        """On a thread of its own, since a peer's input may be waiting for what the executor has yet to do.
+
+        Before the call's outputs comes a verdict, which has an element if the group can take no more calls.
+        """
+        future = Future[list[Array | Failure]]()
+        future.set_running_or_notify_cancel()
+
+        def take_part() -> None:
+            try:
+                outputs, groups = self._run(group_id, call, attrs, values), self._groups[group_id]
+                ended = isinstance(groups, Failure) or any(map(_has_ended, groups))
+                future.set_result([np.zeros(int(ended)), *outputs])
+            except Exception as error:
+                future.set_exception(error)
+
+        thread = threading.Thread(target=take_part, name="eagermesh-collective", daemon=True)
+        thread.start()
+        thread.join(_USUAL_SECS)
+        return future
+
+    def _run(self, group_id: int, call: str, attrs: str, values: Sequence[Array | Failure]) -> list[Array | Failure]:
         """Both the values and the outputs are those of each rank here, one rank after another."""
         ranks, size = self._places[group_id]
         groups = self._groups[group_id]
-        if call == CHECK:
-            ended = isinstance(groups, Failure) or any(map(_has_ended, groups))
-            return [Failure.of(AbortedError("the group has ended")) if ended else np.empty(0)]
         if call not in _CALLS:
             raise InvalidArgumentError(f"there is no collective {call!r:.80}")
         taken = 0 if call == "barrier" else size if call in _TAKE_LISTS else 1

@@ -61,9 +61,8 @@ class Parking:
     def after_all(self, then: Callable[[], None]) -> None:
         self.after([job.ended for job in self._unfinished], lambda _: then())
 
-    def after_chain(self, chain: Hashable, then: Callable[[], None]) -> None:
-        last = self._last.get(chain)
-        self.after([last and last.ended], lambda _: then())
+    def after_chains(self, chains: Iterable[Hashable], then: Callable[[], None]) -> None:
+        self.after([self._last[chain].ended for chain in chains if chain in self._last], lambda _: then())
 
     def run_ready(self) -> None:
         while self._ready:

@@ -15,6 +15,7 @@ On an op stream, each of the client's messages is a batch of instructions, which
                                                  the last output only tells of the call's end
     ["form", id, key, members, ranks]            forms a group, in which this worker holds those ranks
     ["collective", group id, call, attrs, input ids, output ids]
+                                                 the first output has an element if the group has ended
     ["cancel", executor]                         ends its waiting ops with effects; null means every executor
     ["fetch", request, id]
     ["describe", request, id]                    answers shape, dtype and layout. A failure then counts as reported

@@ -72,14 +72,12 @@ class Puller:
         self._lock = threading.Lock()
         self._interrupted = False
 
-    def pull(
-        self, peer: Member, tensor_id: int, never_wait: bool
-    ) -> list[Array | Failure] | Future[list[Array | Failure]]:
+    def pull(self, peer: Member, tensor_id: int) -> list[Array | Failure] | Future[list[Array | Failure]]:
         """What the peer holds, which may be a failure, or a future of it if its op is blocked there.
 
         Raises if the transfer itself fails.
         """
-        if not never_wait and (value := self._ask(peer, tensor_id, through_blocking=False)) is not None:
+        if (value := self._ask(peer, tensor_id, through_blocking=False)) is not None:
             return [value]
         # On a connection of its own, so that other pulls from this peer can pass it.
         apart = Puller(self._task, self._context_id, self._dialler, self._liveness, self._timeout)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from eagermesh.client import nests, scopes, tracing
 from eagermesh.client.array_functions import asarray
@@ -48,19 +48,6 @@ class ConcreteFunction:
     ) -> None:
         self._name, self._flow, self._owner, self._captured, self._results = name, flow, owner, captured, results
         self._disabled_passes = disabled_passes
-
-    @classmethod
-    def from_flow(
-        cls,
-        name: str,
-        flow: Dataflow,
-        owner: DeviceSet,
-        captured: Sequence[Handle],
-        result_structure: nests.Structure,
-        disabled_passes: Collection[str] = (),
-    ) -> Self:
-        results = Results(result_structure, [...] * len(flow.outputs))
-        return cls(name, flow, owner, Captured(captured), results, disabled_passes)
 
     @property
     def name(self) -> str:

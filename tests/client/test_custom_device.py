@@ -69,7 +69,7 @@ def test_variable_ops_reach_it(log):
 
 
 def test_a_function_copies_onto_it_and_off_it(log):
-    square = em.function(lambda x: (x.to_device(log) ** 2).to_device(LOCAL))
+    square = em.function(lambda x: (x.to_device(FIRST) ** 2).to_device(LOCAL))
     assert [(float(y), y.device) for y in map(square, np.arange(2.0, 4.0))] == [(4, LOCAL), (9, LOCAL)]
 
 

@@ -120,3 +120,16 @@ def test_a_replaced_worker_gets_the_function_and_its_constants_again():
         context.update_server_def(own)
         assert_same(f(x)[0], 4 * X)
         assert f.trace_count == 1
+
+
+def test_a_collective_does_not_hold_up_the_work_that_its_peer_needs(cluster):
+    def count_to(limit):
+        return em.while_loop(lambda n: n < limit, lambda n: [n + 1], [limit * 0])[0]
+
+    with em.connect(cluster, config={"op_timeout": 20}):
+        pair = em.ParallelDevice([T0, T1])
+        pair.barrier()
+        # The loop runs in slices, so task 0 reaches the collective before task 1's input exists.
+        counted = em.function(count_to)(em.asarray(20_000, device=T0))
+        total = pair.all_reduce(pair.pack([1, counted]))
+        assert [int(part) for part in pair.unpack(total)] == [20_001] * 2
