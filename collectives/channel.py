@@ -16,6 +16,7 @@ from eagermesh.collectives.calls.session import Kind, Session
 from eagermesh.collectives.calls.signature import Signature
 from eagermesh.collectives.engines import backend
 from eagermesh.collectives.futures import Errands
+from eagermesh.collectives.pacing import NOTICE_WAIT_SECS, TICK_SECS
 from eagermesh.collectives.seat import Seat
 from eagermesh.collectives.standing import Standing
 from eagermesh.core.deadline import Deadline, checked_seconds
@@ -25,9 +26,6 @@ log = logging.getLogger("eagermesh")
 
 LONGEST_NAME = 1024
 
-# A broken lane usually has a cause that a notice is about to give.
-_NOTICE_WAIT_SECS = 1.0
-_TURN_POLL_SECS = 0.05
 _BUSY_POLL_SECS = 0.0005
 
 
@@ -152,7 +150,7 @@ class Channel:
                 with self._lock:
                     if self._turns[0] is turn and not self._engine.busy:
                         return
-                    self._turn_changed.wait(_BUSY_POLL_SECS if self._turns[0] is turn else _TURN_POLL_SECS)
+                    self._turn_changed.wait(_BUSY_POLL_SECS if self._turns[0] is turn else TICK_SECS)
                 if deadline.expired:
                     raise DeadlineError(f"{title} timed out on rank {rank} after {deadline.seconds:g} s, {reason}")
                 if deadline.report_due():
@@ -226,7 +224,7 @@ class Channel:
         errors = {rank: code for rank in awaited if (code := self._lanes.by_rank[rank].error)}
         if errors:
             wait.broken_since = wait.broken_since or time.monotonic()
-            if time.monotonic() - wait.broken_since > _NOTICE_WAIT_SECS:
+            if time.monotonic() - wait.broken_since > NOTICE_WAIT_SECS:
                 cause = f"the link to {self._roster.name(errors)} broke ({os.strerror(min(errors.values()))})"
                 raise PeerLostError(f"{wait.title} failed on rank {self._roster.rank}: {cause}", errors)
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from eagermesh.collectives.channel import Channel, Request
 from eagermesh.collectives.futures import CallFuture, Errands
+from eagermesh.collectives.pacing import TICK_SECS
 from eagermesh.collectives.roster import Ending
 from eagermesh.collectives.seat import Seat
 from eagermesh.collectives.standing import Standing
@@ -18,8 +19,6 @@ from eagermesh.core.deadline import Deadline
 from eagermesh.core.errors import AbortedError, DeadlineError, Error
 
 log = logging.getLogger("eagermesh")
-
-_TICK_SECS = 0.05
 
 
 class Twin(Protocol):
@@ -88,8 +87,8 @@ class NamedCalls:
                     if len(queue) == 1:
                         del self._waiting[name]
                     return queue.popleft()
-                monitor.changed.wait(_TICK_SECS)
-                if checked.elapsed > _TICK_SECS:
+                monitor.changed.wait(TICK_SECS)
+                if checked.elapsed > TICK_SECS:
                     self._check_deadlines()
                     checked = Deadline(0)
         return None

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from eagermesh.collectives.algorithms.topology import Limits, Topology
 from eagermesh.collectives.calls.signature import name_ranks
-from eagermesh.collectives.links.linker import POLL_SECS, TITLE, Lanes, Linker
+from eagermesh.collectives.links.linker import TITLE, Lanes, Linker
 from eagermesh.collectives.monitor import Monitor
+from eagermesh.collectives.pacing import TICK_SECS
 from eagermesh.core.deadline import Deadline
 
 log = logging.getLogger("eagermesh")
@@ -40,7 +41,7 @@ def survey(linker: Linker, monitor: Monitor, lanes: Lanes, limits: Limits, deadl
             if not (late := set(linker.peers) - set(monitor.profiles)):
                 break
             linker.check(late, deadline, roster.refusal(TITLE) if ended & late or roster.stopped else None)
-            monitor.changed.wait(POLL_SECS)
+            monitor.changed.wait(TICK_SECS)
     profiles = [monitor.profiles.get(rank, own) for rank in range(len(roster.tasks))]
     reaches, arenas = (all(profile[power] for profile in profiles) for power in ("reaches", "arenas"))
     window = min(profile["window"] for profile in profiles)

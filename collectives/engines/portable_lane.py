@@ -7,9 +7,8 @@ import socket
 import time
 from collections.abc import Sequence
 
+from eagermesh.collectives.pacing import TICK_SECS
 from eagermesh.core.dtypes import Array, bytes_of
-
-TICK_SECS = 0.05
 
 
 class Lane:

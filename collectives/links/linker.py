@@ -15,6 +15,7 @@ from eagermesh.collectives.links.dialler import Dialler
 from eagermesh.collectives.links.endpoint import HANDSHAKE_SECS, Card
 from eagermesh.collectives.links.sharing import Shared, share
 from eagermesh.collectives.links.wire import TunnelSocket, is_local
+from eagermesh.collectives.pacing import TICK_SECS
 from eagermesh.collectives.roster import Roster
 from eagermesh.core import forking
 from eagermesh.core.deadline import Deadline
@@ -22,7 +23,6 @@ from eagermesh.core.errors import ConfigError, DeadlineError, Error, PeerLostErr
 
 log = logging.getLogger("eagermesh")
 
-POLL_SECS = 0.05
 TITLE = "connecting the group"
 
 
@@ -81,7 +81,7 @@ class Linker:
                         sock = dialler.dial(self.cards[peer], switchboard.SERVICE, deadline, label=labels[peer])
                     opened[peer] = failing.enter_context(sock)
                 while peer not in opened:
-                    if taken := self.switchboard.take(labels[peer], POLL_SECS):
+                    if taken := self.switchboard.take(labels[peer], TICK_SECS):
                         opened[peer] = failing.enter_context(taken)
                     elif late := [each for each in labels.keys() - opened if not self.switchboard.has(labels[each])]:
                         self.check(late, deadline, self.roster.refusal(TITLE))
@@ -128,7 +128,7 @@ class Linker:
     def _await_bytes(self, peer: int, sock: socket.socket, deadline: Deadline) -> None:
         poller = select.poll()
         poller.register(sock, select.POLLIN)
-        while not poller.poll(POLL_SECS * 1000):
+        while not poller.poll(TICK_SECS * 1000):
             self.check([peer], deadline, self.roster.refusal(TITLE))
 
     @contextlib.contextmanager

@@ -11,6 +11,7 @@ from eagermesh.collectives.messages import message
 from eagermesh.collectives.messages.matching import Matcher, Request
 from eagermesh.collectives.messages.message import Envelope
 from eagermesh.collectives.messages.reader import Message, Reader
+from eagermesh.collectives.pacing import NOTICE_WAIT_SECS, TICK_SECS
 from eagermesh.collectives.roster import Roster
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.dtypes import Array
@@ -18,9 +19,7 @@ from eagermesh.core.errors import AbortedError, DeadlineError, PeerLostError, Re
 
 log = logging.getLogger("eagermesh")
 
-_TICK_SECS = 0.05
 _LONE_SOURCE_PATIENCE_SECS = 500e-6
-_NOTICE_WAIT_SECS = 1.0  # a lane that ends usually has a cause that a notice is about to give
 
 
 class Inbox:
@@ -149,7 +148,7 @@ class Inbox:
             while True:
                 with self._lock:
                     while self._leader not in (None, candidate) and not satisfied():
-                        self._changed.wait(_TICK_SECS)
+                        self._changed.wait(TICK_SECS)
                     if satisfied():
                         return
                     self._leader = candidate
@@ -210,10 +209,10 @@ class Inbox:
             if active or satisfied():
                 return
             if not self._alarm:
-                self._changed.wait(_TICK_SECS)
+                self._changed.wait(TICK_SECS)
                 return
         lanes = tuple(reader.lane for reader in readers if not reader.ended and not reader.held_up)
-        seconds = min(request.deadline.remaining(_TICK_SECS) for request in requests)
+        seconds = min(request.deadline.remaining(TICK_SECS) for request in requests)
         backend.await_readable(lanes, self._alarm.fileno(), seconds)
         self._alarm.reset()
 
@@ -228,7 +227,7 @@ class Inbox:
             if request.tag is not None and (error := roster.unreported_death(request.title)):
                 return error
             for rank in ended - set(roster.departures):
-                if self._cut_off.setdefault(rank, Deadline(_NOTICE_WAIT_SECS)).expired:
+                if self._cut_off.setdefault(rank, Deadline(NOTICE_WAIT_SECS)).expired:
                     cause = f"the link to {roster.name([rank])} broke: {self._readers[rank].ended}"
                     return PeerLostError(f"{request.title} failed on rank {roster.rank}: {cause}", [rank])
         if deadline.expired and (deadline.seconds or active.isdisjoint(peers)):

@@ -10,16 +10,16 @@ from eagermesh.collectives.engines import backend
 from eagermesh.collectives.futures import Errands
 from eagermesh.collectives.messages import message
 from eagermesh.collectives.messages.message import Transfer
+from eagermesh.collectives.pacing import TICK_SECS
 from eagermesh.core.dtypes import Array
 
-_TICK_SECS = 0.05
 _LEAST_PATIENCE_SECS = 100e-6
 _COPY_BYTES_PER_SEC = 2e9
 
 
 def _patience(size: int) -> float:
     """A send waits for its receiver about as long as the copy that it may then save."""
-    return min(_TICK_SECS, _LEAST_PATIENCE_SECS + size / _COPY_BYTES_PER_SEC)
+    return min(TICK_SECS, _LEAST_PATIENCE_SECS + size / _COPY_BYTES_PER_SEC)
 
 
 class Outbox:
@@ -90,7 +90,7 @@ class Outbox:
         with self._lock:
             mark = self._ended + self._queued
             while self._ended < mark and not self._errands.is_current:
-                self._changed.wait(_TICK_SECS)
+                self._changed.wait(TICK_SECS)
                 check()
 
     def say_farewell(self) -> None:
@@ -124,7 +124,7 @@ class Outbox:
                     self._store(_copy_of(transfer))
                     return False
                 check()
-                patience = _TICK_SECS
+                patience = TICK_SECS
             self._written_by_caller, self._lane.writing = transfer, True
             return True
 
@@ -141,7 +141,7 @@ class Outbox:
 
     def _send_backlog(self) -> None:
         while True:
-            self._write_backlog(_TICK_SECS)
+            self._write_backlog(TICK_SECS)
             with self._lock:
                 if not self._backlog:
                     self._thread = None

@@ -17,6 +17,7 @@ from eagermesh.collectives.messages.matching import Request
 from eagermesh.collectives.messages.message import Envelope, checked_tag
 from eagermesh.collectives.messages.outbox import Outbox
 from eagermesh.collectives.messages.reader import Message
+from eagermesh.collectives.pacing import NOTICE_WAIT_SECS
 from eagermesh.collectives.seat import Seat
 from eagermesh.collectives.standing import Standing
 from eagermesh.core.deadline import Deadline
@@ -25,7 +26,6 @@ from eagermesh.core.errors import AbortedError, DeadlineError, Error, PeerLostEr
 
 log = logging.getLogger("eagermesh")
 
-_NOTICE_WAIT_SECS = 1.0
 _FLUSH_POLL_SECS = 0.005
 _SURELY_BUFFERED = 128 << 10
 
@@ -244,6 +244,6 @@ class Post:
     def _explain_broken_link(self, title: str, rank: int, error: ConnectionError) -> Error:
         roster, monitor = self._roster, self._seat.monitor
         with monitor.changed:
-            known = monitor.changed.wait_for(lambda: roster.absence(title, [rank]), _NOTICE_WAIT_SECS)
+            known = monitor.changed.wait_for(lambda: roster.absence(title, [rank]), NOTICE_WAIT_SECS)
         cause = f"the link to {roster.name([rank])} broke: {error}"
         return known or PeerLostError(f"{title} failed on rank {roster.rank}: {cause}", [rank])
