@@ -7,7 +7,9 @@ from typing import Annotated
 import typer
 
 from eagermesh.core.errors import Error
+from eagermesh.deploy.failure_policy import GRACE_SECS, MAX_RESTARTS, OnFailure, checked_policy
 from eagermesh.deploy.processes import MAX_PROCESSES
+from eagermesh.deploy.tls_flags import with_tls_flags
 
 # No markup and no pretty tracebacks: paths stay text, and local variables, the token among them, stay unprinted.
 _app = typer.Typer(
@@ -18,6 +20,9 @@ _app = typer.Typer(
     rich_markup_mode=None,
 )
 _Size = Annotated[int, typer.Option("-n", metavar="N", min=1, max=MAX_PROCESSES, help="How many processes to start.")]
+_MemoryLimit = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="The most memory for a worker's tensors, such as 512M or 4G.")
+]
 _Load = Annotated[
     list[str] | None,
     typer.Option(metavar="MODULE", help="A module that registers ops: a dotted name or a .py file. May be repeated."),
@@ -25,44 +30,60 @@ _Load = Annotated[
 
 
 @_app.command(context_settings={"allow_interspersed_args": False})
+@with_tls_flags
 def run(
     size: _Size,
     script: Annotated[str, typer.Argument(help="A Python script, in which em.init() joins the job.")],
     args: Annotated[list[str] | None, typer.Argument(help="Passed to it unchanged.")] = None,
+    on_failure: Annotated[
+        OnFailure, typer.Option(help="When a task fails: stop the others, go on without it, or start it again.")
+    ] = OnFailure.STOP,
+    max_restarts: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=0, help=f"How often each rank may be restarted.  [default: {MAX_RESTARTS}]"),
+    ] = None,
+    grace: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How long a task that is told to stop has before SIGKILL.")
+    ] = GRACE_SECS,
 ) -> None:
     """Run a script as N tasks on this machine."""
     from eagermesh.deploy.launcher import launch
 
-    raise typer.Exit(launch(size, script, args or []))
+    raise typer.Exit(launch(size, script, args or [], checked_policy(on_failure, max_restarts, grace)))
 
 
 @_app.command()
+@with_tls_flags
 def up(
     size: _Size,
     cluster_file: Annotated[Path, typer.Option(metavar="FILE", help="Where to write the file for em.connect(FILE).")],
     load: _Load = None,
+    memory_limit: _MemoryLimit = None,
 ) -> None:
     """Run N workers on this machine until stopped."""
     from eagermesh.deploy.serving import serve_local_cluster
 
-    raise typer.Exit(serve_local_cluster(size, cluster_file, load or []))
+    raise typer.Exit(serve_local_cluster(size, cluster_file, load or [], memory_limit))
 
 
 @_app.command()
+@with_tls_flags
 def worker(
     cluster: Annotated[Path, typer.Option(metavar="FILE", help="A JSON file that lists each job's addresses.")],
     job: Annotated[str, typer.Option(metavar="NAME", help="This worker's job.")],
     task: Annotated[int, typer.Option(metavar="N", help="This worker's index in the job.")],
     insecure: Annotated[bool, typer.Option("--insecure", help="Listen beyond loopback without a token.")] = False,
     load: _Load = None,
+    memory_limit: _MemoryLimit = None,
 ) -> None:
     """Run one worker of a cluster until stopped."""
     from eagermesh.deploy.serving import serve_worker
 
-    raise typer.Exit(serve_worker(cluster, job, task, insecure, load or []))
+    raise typer.Exit(serve_worker(cluster, job, task, insecure, load or [], memory_limit))
 
 
 @_app.command()
+@with_tls_flags
 def bench(
     size: Annotated[
         int | None,
@@ -86,6 +107,26 @@ def bench(
     from eagermesh.deploy.bench_request import checked_request
 
     raise typer.Exit(run_bench(checked_request(call, sizes, dtype, shared, seconds), size, as_json))
+
+
+@_app.command()
+@with_tls_flags
+def status(
+    target: Annotated[
+        str | None,
+        typer.Argument(metavar="[CLUSTER_FILE | HOST:PORT]", help="By default, your jobs on this machine."),
+    ] = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Ask again every second, until Ctrl-C.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,
+    timeout: Annotated[float, typer.Option(metavar="S", help="How long a task may take to reply.")] = 3.0,
+) -> None:
+    """Show each task's health, and who waits for whom.
+
+    The exit status is 0 if every task replied, and 3 if any did not.
+    """
+    from eagermesh.deploy.status import show_status
+
+    raise typer.Exit(show_status(target, watch, as_json, timeout))
 
 
 def main() -> None:

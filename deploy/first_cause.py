@@ -17,9 +17,10 @@ _TAIL_LINE_BYTES = 1000
 
 @dataclass
 class Record:
-    """What the launcher has seen of one task. Times are monotonic."""
+    """What the launcher has seen of one process. Times are monotonic."""
 
     rank: int
+    restarts: int = 0
     returncode: int | None = None
     exited_at: float = math.inf
     was_stopped: bool = False
@@ -37,6 +38,12 @@ class Record:
     @property
     def failed_by_itself(self) -> bool:
         return bool(self.returncode) and not self.was_stopped
+
+    @property
+    def failed_of_lost_peer(self) -> bool:
+        """Whether its last traceback was a PeerLostError's. A signal's victim may have logged one that it handled."""
+        recent = max(self.raised_at, self.exited_at - SLOW_EXIT_SECS)
+        return (self.returncode or 0) > 0 and self.lost_peer_at >= recent
 
 
 def first_cause(records: Iterable[Record]) -> Record | None:

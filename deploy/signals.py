@@ -1,9 +1,10 @@
-"""The signals that ask a command to stop, as events to wait for."""
+"""The signals that a command acts on, as events to wait for."""
 
 import contextlib
 import os
 import selectors
 import signal
+from collections import deque
 from collections.abc import Iterable
 from typing import Self
 
@@ -38,3 +39,19 @@ class StopSignals:
                 selector.register(source, selectors.EVENT_READ)
             if any(key.fd == self._woken for key, _ in selector.select(seconds)):
                 os.read(self._woken, 4096)
+
+
+class JobSignals(StopSignals):
+    """Also queues the signals that are meant for a job's tasks. One that is ignored, as under nohup, stays so."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.to_pass_on: deque[int] = deque()
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                previous = signal.signal(number, lambda number, _: self.to_pass_on.append(number))
+                self._undo.callback(signal.signal, number, previous)
+        return self

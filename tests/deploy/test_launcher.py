@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import re
@@ -9,37 +10,15 @@ from pathlib import Path
 import pytest
 
 from eagermesh.deploy.processes import shared_environment
-from tests.commands import EAGERMESH, finished, has_ended, running, write_script
+from tests.commands import finished, has_ended, running
+from tests.launches import by_rank, job_command, verdict
 
-PRELUDE = """
-import atexit, json, os, signal, subprocess, sys, time
-import eagermesh as em
-rank = int(os.environ["EAGERMESH_RANK"])
-"""
 THREAD_VARIABLES = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"]
 
 
 @pytest.fixture
 def job(tmp_path):
-    def command(size, source):
-        script = write_script(tmp_path, source, "a script; $(true).py")
-        script.write_text(PRELUDE + script.read_text())
-        return [*EAGERMESH, "run", "-n", size, script]
-
-    return command
-
-
-def by_rank(output):
-    lines = {}
-    for line in output.splitlines():
-        label, _, text = line.partition(b" ")
-        lines.setdefault(int(label.strip(b"[]")), []).append(text)
-    return lines
-
-
-def verdict(result):
-    """What the launcher printed last."""
-    return result.stderr.decode().rpartition("eagermesh: ")[2]
+    return functools.partial(job_command, tmp_path)
 
 
 def test_output_arrives_in_whole_labelled_lines(job):
