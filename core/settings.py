@@ -7,12 +7,14 @@ import re
 
 from eagermesh.core.addresses import as_ip
 from eagermesh.core.errors import ConfigError
+from eagermesh.core.memory import checked_limit
 
 STARTUP_TIMEOUT_SECS = 600.0
 CALL_TIMEOUT_SECS = 1800.0
 HEARTBEAT_TIMEOUT_SECS = 30.0
 MAX_TOKEN_BYTES = 4096
 TRANSPORTS = ("auto", "shm", "tcp", "grpc")
+TLS_FILES = ("EAGERMESH_TLS_CA", "EAGERMESH_TLS_CERT", "EAGERMESH_TLS_KEY")
 
 
 def variable(name: str) -> str | None:
@@ -33,7 +35,21 @@ def transport() -> str:
     text = variable("EAGERMESH_TRANSPORT") or "auto"
     if text.lower() not in TRANSPORTS:
         raise ConfigError(f"EAGERMESH_TRANSPORT is {text!r}; use one of {', '.join(TRANSPORTS)}")
+    if text.lower() == "tcp" and tls_is_on():
+        raise ConfigError("EAGERMESH_TRANSPORT is tcp, which is not encrypted, but TLS is on; unset it, or use grpc")
     return text.lower()
+
+
+def tls_is_on() -> bool:
+    """Any one of its variables turns it on, so that half a configuration is an error and never plain text."""
+    return tls_is_mutual() or any(map(variable, TLS_FILES))
+
+
+def tls_is_mutual() -> bool:
+    text = variable("EAGERMESH_TLS_MUTUAL") or "0"
+    if text.lower() not in ("0", "1", "false", "true"):
+        raise ConfigError(f"EAGERMESH_TLS_MUTUAL is {text!r}; use 1 to require clients' certificates, or 0")
+    return text.lower() in ("1", "true")
 
 
 def timeout() -> float:
@@ -42,6 +58,14 @@ def timeout() -> float:
 
 def heartbeat_timeout() -> float:
     return _seconds("EAGERMESH_HEARTBEAT_TIMEOUT", HEARTBEAT_TIMEOUT_SECS)
+
+
+def memory_limit(given: int | str | None) -> int | None:
+    """In bytes: the one given, or else EAGERMESH_MEMORY_LIMIT."""
+    if given is not None:
+        return checked_limit(given, "the memory limit")
+    text = variable("EAGERMESH_MEMORY_LIMIT")
+    return checked_limit(text, "EAGERMESH_MEMORY_LIMIT") if text else None
 
 
 def data_port() -> int:

@@ -22,7 +22,7 @@ Call: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 OTHER_CONNECTION = "the credential was issued on another connection"
 
 _CREDENTIAL = "eagermesh-credential-bin"
-_OPEN_METHODS = ("/grpc.health.v1.Health/", "/grpc.reflection.", "/eagermesh.v1.Admission/Challenge")
+OPEN_METHODS = ("/grpc.health.v1.Health/", "/grpc.reflection.", "/eagermesh.v1.Admission/Challenge")
 
 
 def different_token(address: str) -> AuthError:
@@ -62,7 +62,7 @@ class Admission(admission_pb2_grpc.AdmissionServicer):
 
     def objection(self, method: str, context: Call) -> str | None:
         """Why a call is refused, if it is."""
-        if method.startswith(_OPEN_METHODS):
+        if method.startswith(OPEN_METHODS):
             return None
         credential = next((value for key, value in context.invocation_metadata() or () if key == _CREDENTIAL), None)
         if not isinstance(credential, bytes):

@@ -10,15 +10,16 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
-from typing import Any, Self
+from typing import Any, Self, TypeAlias, TypeVar
 
 import grpc
 
 from eagermesh.core import errors, forking, settings
 from eagermesh.core.addresses import as_ip, join_address, split_address
 from eagermesh.core.deadline import Deadline
+from eagermesh.core.tls import Tls, configured
 from eagermesh.protos import admission_pb2, admission_pb2_grpc
-from eagermesh.server import admission, grpc_forking
+from eagermesh.server import admission, grpc_forking, tls_diagnosis
 
 log = logging.getLogger("eagermesh")
 
@@ -27,6 +28,9 @@ os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or gRPC prints a line when a
 FOREVER_MS = 2**31 - 1
 ATTEMPT_SECS = 10.0
 PINGS_PER_HEARTBEAT_TIMEOUT = 8
+
+_T = TypeVar("_T")
+_Options: TypeAlias = list[tuple[str, int | str]]
 
 _ERRORS: dict[grpc.StatusCode, type[errors.Error]] = {
     grpc.StatusCode.ABORTED: errors.AbortedError,
@@ -110,19 +114,29 @@ def open_channel(address: str, token: str | None, deadline: Deadline) -> grpc.Ch
 
 @contextlib.asynccontextmanager
 async def async_channel(
-    address: str, token: str | None, heartbeat_timeout: float, timeout: float | None = ATTEMPT_SECS
+    address: str,
+    token: str | None,
+    heartbeat_timeout: float,
+    timeout: float | None = ATTEMPT_SECS,
+    tls: Tls | None = None,
 ) -> AsyncIterator[tuple[grpc.aio.Channel, admission.Metadata]]:
-    """One attempt at a channel on the running loop. Each call on it must carry the metadata."""
+    """One attempt at a channel on the running loop. Each call on it must carry the metadata.
+
+    `tls` defaults to the environment's.
+    """
+    tls = tls or configured()
     host, port = split_address(address)
-    ips = [host] if as_ip(host) else await _resolve_aside(host)
+    ips = [host] if as_ip(host) else await _aside(resolve, host)
     for ip in ips:
-        async with grpc.aio.insecure_channel(_target(ip, port), _options(heartbeat_timeout)) as channel:
+        async with _connect(grpc.aio, ip, address, tls, _options(heartbeat_timeout)) as channel:
             grpc_forking.hold(channel, ip, port)
             try:
                 stub: Any = admission_pb2_grpc.AdmissionStub(channel)
                 try:
                     challenge = await stub.Challenge(admission_pb2.ChallengeRequest(), timeout=timeout)
-                except grpc.RpcError:
+                except grpc.RpcError as error:
+                    if tls_diagnosis.may_be_tls(error):
+                        await _aside(tls_diagnosis.check, tls, ip, address)
                     if ip == ips[-1]:
                         raise
                     continue
@@ -134,38 +148,54 @@ async def async_channel(
                 grpc_forking.release(channel)
 
 
-async def _resolve_aside(host: str) -> list[str]:
+async def _aside(function: Callable[..., _T], *args: object) -> _T:
     """On a daemon thread, since an executor would hold up exit for a slow lookup, and refuse one during exit."""
-    found: Future[list[str]] = Future()
+    found: Future[_T] = Future()
 
-    def look_up() -> None:
+    def work() -> None:
         if found.set_running_or_notify_cancel():
             try:
-                found.set_result(resolve(host))
-            except OSError as error:
+                found.set_result(function(*args))
+            except Exception as error:
                 found.set_exception(error)
 
-    threading.Thread(target=look_up, name="eagermesh-lookup", daemon=True).start()
+    threading.Thread(target=work, name="eagermesh-lookup", daemon=True).start()
     return await asyncio.wrap_future(found)
 
 
-def _open_once(address: str, token: str | None, options: list[tuple[str, int]], timeout: float) -> grpc.Channel:
-    host, port = split_address(address)
-    *others, last = resolve(host)
+def _open_once(address: str, token: str | None, options: _Options, timeout: float) -> grpc.Channel:
+    tls = configured()
+
+    def open_at(ip: str) -> grpc.Channel:
+        try:
+            return _Channel(ip, address, tls, options).introduce(token, address, timeout)
+        except grpc.RpcError as error:
+            if tls_diagnosis.may_be_tls(error):
+                tls_diagnosis.check(tls, ip, address)
+            raise
+
+    *others, last = resolve(split_address(address)[0])
     for ip in others:
         try:
-            return _Channel(ip, port, options).introduce(token, address, timeout)
+            return open_at(ip)
         except grpc.RpcError as error:
             if not worth_retrying(error):
                 raise
-    return _Channel(last, port, options).introduce(token, address, timeout)
+    return open_at(last)
 
 
-def _target(ip: str, port: int) -> str:
-    return f"ipv{6 if ':' in ip else 4}:{join_address(ip, port)}"
+def _connect(api: Any, ip: str, address: str, tls: Tls | None, options: _Options) -> Any:
+    """`api` is grpc or grpc.aio. The certificate must name the address's host, not the IP that it resolved to."""
+    host, port = split_address(address)
+    target = f"ipv{6 if ':' in ip else 4}:{join_address(ip, port)}"
+    if not tls:
+        return api.insecure_channel(target, options)
+    credentials = grpc.ssl_channel_credentials(tls.authorities, tls.key, tls.chain)
+    name = str(as_ip(host) or host)
+    return api.secure_channel(target, credentials, [*options, ("grpc.ssl_target_name_override", name)])
 
 
-def _options(heartbeat_timeout: float) -> list[tuple[str, int]]:
+def _options(heartbeat_timeout: float) -> _Options:
     silence_ms = math.ceil(min(heartbeat_timeout * 1000, FOREVER_MS))
     return [
         ("grpc.enable_http_proxy", 0),
@@ -184,11 +214,11 @@ def _options(heartbeat_timeout: float) -> list[tuple[str, int]]:
 class _Channel(grpc.Channel):
     """Adds the credential to every call."""
 
-    def __init__(self, ip: str, port: int, options: list[tuple[str, int]]) -> None:
-        self._plain = grpc.insecure_channel(_target(ip, port), options)
+    def __init__(self, ip: str, address: str, tls: Tls | None, options: _Options) -> None:
+        self._plain: grpc.Channel = _connect(grpc, ip, address, tls, options)
         self._metadata: admission.Metadata = ()
         self._inherited = False
-        grpc_forking.hold(self, ip, port)
+        grpc_forking.hold(self, ip, split_address(address)[1])
         forking.disable_in_child(self)
 
     def introduce(self, token: str | None, address: str, timeout: float) -> Self:

@@ -28,9 +28,17 @@ class Server:
     """Serves one task of a cluster, at that task's address alone unless EAGERMESH_BIND gives another.
 
     `token` defaults to EAGERMESH_TOKEN. An address beyond loopback needs one, unless `insecure` is true.
+    `memory_limit`, in bytes or as text such as "4G", caps its tensors, and defaults to EAGERMESH_MEMORY_LIMIT.
     """
 
-    def __init__(self, server_def: ServerDef, *, token: str | None = None, insecure: bool = False) -> None:
+    def __init__(
+        self,
+        server_def: ServerDef,
+        *,
+        token: str | None = None,
+        insecure: bool = False,
+        memory_limit: int | str | None = None,
+    ) -> None:
         if not isinstance(server_def, ServerDef):
             raise ConfigError(f"expected a ServerDef(cluster, job_name, task_index), not {type(server_def).__name__}")
         self._task = server_def.task
@@ -38,6 +46,7 @@ class Server:
         self._config = as_config(server_def.config)
         self._token = settings.token() if token is None else settings.checked_token(token, "the token")
         self._insecure = insecure
+        self._memory_limit = settings.memory_limit(memory_limit)
         self._heartbeat_timeout = settings.heartbeat_timeout()
         self._data_port = settings.data_port()
         self._bind = settings.bind()
@@ -107,7 +116,8 @@ class Server:
         parts.callback(listener.close)
         self._loop = listener.loop
         flushing = parts.enter_context(contextlib.ExitStack())  # once the endpoint's handlers have had their say
-        self._endpoint = Endpoint(ip, self._token, None if self._transport == "grpc" else self._data_port)
+        data_port = None if self._transport == "grpc" else self._data_port
+        self._endpoint = Endpoint(ip, self._token, data_port, tcp=not listener.tls)
         parts.callback(self._endpoint.close)
         tunnels = Tunnels(self._token, self._endpoint.incarnation)
         tunnels.start()

@@ -12,7 +12,7 @@ import grpc
 
 from eagermesh.collectives.links.endpoint import Card, Endpoint
 from eagermesh.collectives.links.wire import TunnelSocket
-from eagermesh.core import forking, settings
+from eagermesh.core import forking, settings, tls
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.errors import AbortedError, Error
 from eagermesh.protos import tunnel_pb2_grpc
@@ -39,6 +39,7 @@ class Tunnels:
     def __init__(self, token: str | None, incarnation: str = "") -> None:
         self._token = token
         self._incarnation = incarnation
+        self._tls = tls.configured()  # kept, so that no later change to the environment can turn it off
         self._heartbeat_timeout = settings.heartbeat_timeout()
         self._lock = threading.Lock()
         self._watcher: Watcher | None = None
@@ -119,7 +120,7 @@ class Tunnels:
 
     async def _call(self, peer: Card, near: TunnelSocket, pump: Pump) -> None:
         # A tunnel outlasts the heartbeat timeout, so that a freeze is reported as one and not as a closed connection.
-        opening = channels.async_channel(peer.address, self._token, 2 * self._heartbeat_timeout, timeout=None)
+        opening = channels.async_channel(peer.address, self._token, 2 * self._heartbeat_timeout, None, self._tls)
         try:
             async with opening as (channel, metadata):
                 stub: Any = tunnel_pb2_grpc.TunnelStub(channel)

@@ -14,7 +14,7 @@ from eagermesh.collectives.links import handshake
 from eagermesh.collectives.links.endpoint import HANDSHAKE_SECS, HAS_LOCAL_SOCKETS, Card, local_address, send_promptly
 from eagermesh.collectives.links.liveness import Liveness
 from eagermesh.collectives.links.wire import TunnelSocket, encode_note
-from eagermesh.core import forking
+from eagermesh.core import forking, settings
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.errors import DeadlineError, Error, PeerLostError
 
@@ -35,13 +35,14 @@ class ControlPlane(Liveness, Protocol):
 
 
 class Dialler:
-    """`transport` is the value of EAGERMESH_TRANSPORT."""
+    """`transport` is the value of EAGERMESH_TRANSPORT. With TLS on it dials no data port, whatever a card says."""
 
     def __init__(self, token: str | None, transport: str = "auto", control: ControlPlane | None = None) -> None:
         self._token = token
         self.transport = transport
         self._control = control
         self._tries_same_host = transport in ("auto", "shm") and HAS_LOCAL_SOCKETS
+        self._tries_tcp = transport != "grpc" and not settings.tls_is_on()
         self._falls_back = transport == "auto" and control is not None
         self._obstacles: dict[Card, str | None] = {}  # why each peer's data port is of no use; None if it answered
         self._reported: set[Card] = set()
@@ -97,9 +98,9 @@ class Dialler:
         routes: dict[str, Callable[[Card, Deadline], socket.socket]] = {}
         if self._tries_same_host:
             routes["same host"] = _connect_locally
-        if self.transport != "grpc":
+        if self._tries_tcp:
             routes["tcp"] = self._connect_by_tcp
-        if self.transport == "grpc" or self._falls_back:
+        if not self._tries_tcp or self._falls_back:
             routes["grpc"] = self._connect_by_grpc
         return routes
 

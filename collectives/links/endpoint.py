@@ -13,8 +13,10 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from eagermesh.collectives.links import handshake
+from eagermesh.collectives.links.lobby import Lobby
 from eagermesh.collectives.links.wire import Alarm, read_note
 from eagermesh.core import forking
+from eagermesh.core.deadline import Deadline
 from eagermesh.core.errors import AbortedError, ConfigError
 
 log = logging.getLogger("eagermesh")
@@ -52,19 +54,20 @@ def send_promptly(sock: socket.socket) -> None:
 class Endpoint:
     """Checks each connection's token, then hands it to the handler of the service that its note names.
 
-    With `port` None it listens nowhere, and serves only what it adopts.
+    With `port` None it listens nowhere, and serves only what it adopts. Without `tcp` it has only the Unix socket.
     """
 
-    def __init__(self, host: str, token: str | None, port: int | None = 0) -> None:
+    def __init__(self, host: str, token: str | None, port: int | None = 0, *, tcp: bool = True) -> None:
         self.incarnation = secrets.token_hex(handshake.INCARNATION_BYTES)
         self._token = token
         self._handlers: dict[str, Handler] = {}
         self._serving: dict[socket.socket, threading.Thread] = {}
         self._lock = threading.Lock()
         self._closed = False
-        self._listeners = [] if port is None else [_listen(host, port)]
+        self._lobby = Lobby()
+        self._listeners = [_listen(host, port)] if tcp and port is not None else []
         self.port: int = self._listeners[0].getsockname()[1] if self._listeners else 0
-        if HAS_LOCAL_SOCKETS and self._listeners:
+        if HAS_LOCAL_SOCKETS and port is not None:
             local = socket.socket(socket.AF_UNIX)
             local.bind(local_address(self.incarnation))
             local.listen(socket.SOMAXCONN)
@@ -121,7 +124,9 @@ class Endpoint:
 
     def _accept(self, listener: socket.socket) -> None:
         try:
-            self.adopt(listener.accept()[0])
+            sock = listener.accept()[0]
+            self._lobby.enter(sock)
+            self.adopt(sock)
         except (BlockingIOError, ConnectionAbortedError, AbortedError):
             pass
         except OSError as error:
@@ -132,7 +137,9 @@ class Endpoint:
         try:
             sock.settimeout(HANDSHAKE_SECS)
             send_promptly(sock)
-            if handshake.admit(sock, self._token, self.incarnation):
+            if handshake.admit(sock, self._token, self.incarnation, Deadline(HANDSHAKE_SECS)):
+                self._lobby.leave(sock)
+                sock.settimeout(HANDSHAKE_SECS)
                 note = read_note(sock)
                 sock.settimeout(None)
                 if handler := self._handlers.get(str(note.get("service"))):
@@ -140,6 +147,7 @@ class Endpoint:
         except OSError as error:
             log.debug("a data connection ended: %s", error)
         finally:
+            self._lobby.leave(sock)
             with self._lock:
                 del self._serving[sock]
             sock.close()

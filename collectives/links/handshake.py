@@ -10,6 +10,7 @@ import secrets
 import socket
 
 from eagermesh.collectives.links.wire import read_exactly
+from eagermesh.core.deadline import Deadline
 from eagermesh.core.errors import AuthError, StaleHandleError
 
 _GREETING = b"eagermesh-data/1"
@@ -23,11 +24,16 @@ def _proof(token: str | None, role: bytes, transcript: bytes) -> bytes:
     return hmac.digest((token or "").encode(), role + transcript, "sha256")
 
 
-def admit(sock: socket.socket, token: str | None, incarnation: str) -> bool:
+def admit(sock: socket.socket, token: str | None, incarnation: str, deadline: Deadline) -> bool:
     """The listener's side. Returns whether the dialler holds the token."""
     opening = _GREETING + bytes.fromhex(incarnation) + secrets.token_bytes(_CHALLENGE_BYTES)
     sock.sendall(opening)
-    answer = read_exactly(sock, _CHALLENGE_BYTES + _PROOF_BYTES)
+    answer = b""
+    while missing := _CHALLENGE_BYTES + _PROOF_BYTES - len(answer):
+        sock.settimeout(max(deadline.remaining(), 0.001))  # for the whole answer, so that a trickle cannot extend it
+        if not (piece := sock.recv(missing)):
+            return False
+        answer += piece
     transcript = opening + answer[:_CHALLENGE_BYTES]
     if not hmac.compare_digest(answer[_CHALLENGE_BYTES:], _proof(token, b"dialler", transcript)):
         sock.sendall(_REFUSED + bytes(_PROOF_BYTES))
