@@ -80,20 +80,56 @@ class JoinRequest(google.protobuf.message.Message):
 
     DESCRIPTION_FIELD_NUMBER: builtins.int
     CARD_FIELD_NUMBER: builtins.int
+    PAST_FIELD_NUMBER: builtins.int
     @property
     def description(self) -> global___Description: ...
     @property
     def card(self) -> global___Card: ...
+    @property
+    def past(self) -> global___Past: ...
     def __init__(
         self,
         *,
         description: global___Description | None = ...,
         card: global___Card | None = ...,
+        past: global___Past | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["card", b"card", "description", b"description"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["card", b"card", "description", b"description"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["card", b"card", "description", b"description", "past", b"past"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["card", b"card", "description", b"description", "past", b"past"]) -> None: ...
 
 global___JoinRequest = JoinRequest
+
+@typing.final
+class Past(google.protobuf.message.Message):
+    """What a task brings to a meeting besides its card."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HELD_FIELD_NUMBER: builtins.int
+    ADMITTED_FIELD_NUMBER: builtins.int
+    NEW_FIELD_NUMBER: builtins.int
+    PID_FIELD_NUMBER: builtins.int
+    FINGERPRINT_FIELD_NUMBER: builtins.int
+    held: builtins.int
+    """The last generation that formed on it, and the last that it had a place in; -1 for none."""
+    admitted: builtins.int
+    new: builtins.bool
+    """Whether it joined in the generation that it holds."""
+    pid: builtins.int
+    """Its process, which a peer that sees the same fingerprint under that pid can watch."""
+    fingerprint: builtins.str
+    def __init__(
+        self,
+        *,
+        held: builtins.int = ...,
+        admitted: builtins.int = ...,
+        new: builtins.bool = ...,
+        pid: builtins.int = ...,
+        fingerprint: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["admitted", b"admitted", "fingerprint", b"fingerprint", "held", b"held", "new", b"new", "pid", b"pid"]) -> None: ...
+
+global___Past = Past
 
 @typing.final
 class JoinReply(google.protobuf.message.Message):
@@ -127,19 +163,23 @@ class Roster(google.protobuf.message.Message):
 
     KEY_FIELD_NUMBER: builtins.int
     CARDS_FIELD_NUMBER: builtins.int
+    PASTS_FIELD_NUMBER: builtins.int
     key: builtins.str
     """New for each join."""
     @property
     def cards(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Card]:
         """In rank order."""
 
+    @property
+    def pasts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Past]: ...
     def __init__(
         self,
         *,
         key: builtins.str = ...,
         cards: collections.abc.Iterable[global___Card] | None = ...,
+        pasts: collections.abc.Iterable[global___Past] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cards", b"cards", "key", b"key"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cards", b"cards", "key", b"key", "pasts", b"pasts"]) -> None: ...
 
 global___Roster = Roster
 
@@ -177,3 +217,125 @@ class CompareReply(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["difference", b"difference"]) -> None: ...
 
 global___CompareReply = CompareReply
+
+@typing.final
+class ListDeadRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ListDeadRequest = ListDeadRequest
+
+@typing.final
+class ListDeadReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INCARNATIONS_FIELD_NUMBER: builtins.int
+    @property
+    def incarnations(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        incarnations: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["incarnations", b"incarnations"]) -> None: ...
+
+global___ListDeadReply = ListDeadReply
+
+@typing.final
+class FollowRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: builtins.int
+    INCARNATION_FIELD_NUMBER: builtins.int
+    STRANDED_FIELD_NUMBER: builtins.int
+    key: builtins.str
+    """Of the generation whose successor is being chosen."""
+    incarnation: builtins.str
+    stranded: builtins.bool
+    """That generation failed to form on the caller."""
+    def __init__(
+        self,
+        *,
+        key: builtins.str = ...,
+        incarnation: builtins.str = ...,
+        stranded: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["incarnation", b"incarnation", "key", b"key", "stranded", b"stranded"]) -> None: ...
+
+global___FollowRequest = FollowRequest
+
+@typing.final
+class Stance(google.protobuf.message.Message):
+    """This and Proposal are explained in collectives/election.py."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    READY_FIELD_NUMBER: builtins.int
+    ABLE_FIELD_NUMBER: builtins.int
+    BACKS_FIELD_NUMBER: builtins.int
+    UNREACHABLE_FIELD_NUMBER: builtins.int
+    DEAD_FIELD_NUMBER: builtins.int
+    PROMISED_FIELD_NUMBER: builtins.int
+    ACCEPTED_FIELD_NUMBER: builtins.int
+    DECIDED_FIELD_NUMBER: builtins.int
+    ready: builtins.bool
+    able: builtins.bool
+    backs: builtins.int
+    @property
+    def unreachable(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def dead(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def promised(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def accepted(self) -> global___Proposal: ...
+    @property
+    def decided(self) -> global___Proposal: ...
+    def __init__(
+        self,
+        *,
+        ready: builtins.bool = ...,
+        able: builtins.bool = ...,
+        backs: builtins.int | None = ...,
+        unreachable: collections.abc.Iterable[builtins.int] | None = ...,
+        dead: collections.abc.Iterable[builtins.int] | None = ...,
+        promised: collections.abc.Iterable[builtins.int] | None = ...,
+        accepted: global___Proposal | None = ...,
+        decided: global___Proposal | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_backs", b"_backs", "accepted", b"accepted", "backs", b"backs", "decided", b"decided"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_backs", b"_backs", "able", b"able", "accepted", b"accepted", "backs", b"backs", "dead", b"dead", "decided", b"decided", "promised", b"promised", "ready", b"ready", "unreachable", b"unreachable"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_backs", b"_backs"]) -> typing.Literal["backs"] | None: ...
+
+global___Stance = Stance
+
+@typing.final
+class Proposal(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BALLOT_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    VOTERS_FIELD_NUMBER: builtins.int
+    ABSENT_FIELD_NUMBER: builtins.int
+    @property
+    def ballot(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def voters(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def absent(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        ballot: collections.abc.Iterable[builtins.int] | None = ...,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
+        voters: collections.abc.Iterable[builtins.int] | None = ...,
+        absent: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["absent", b"absent", "ballot", b"ballot", "ranks", b"ranks", "voters", b"voters"]) -> None: ...
+
+global___Proposal = Proposal

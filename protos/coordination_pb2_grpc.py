@@ -45,6 +45,11 @@ class CoordinationStub(object):
                 request_serializer=eagermesh_dot_protos_dot_coordination__pb2.Description.SerializeToString,
                 response_deserializer=eagermesh_dot_protos_dot_coordination__pb2.CompareReply.FromString,
                 _registered_method=True)
+        self.ListDead = channel.unary_unary(
+                '/eagermesh.v1.Coordination/ListDead',
+                request_serializer=eagermesh_dot_protos_dot_coordination__pb2.ListDeadRequest.SerializeToString,
+                response_deserializer=eagermesh_dot_protos_dot_coordination__pb2.ListDeadReply.FromString,
+                _registered_method=True)
 
 
 class CoordinationServicer(object):
@@ -65,6 +70,13 @@ class CoordinationServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListDead(self, request, context):
+        """The tasks that met here, and that the launcher has since seen exit.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CoordinationServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +89,11 @@ def add_CoordinationServicer_to_server(servicer, server):
                     servicer.Compare,
                     request_deserializer=eagermesh_dot_protos_dot_coordination__pb2.Description.FromString,
                     response_serializer=eagermesh_dot_protos_dot_coordination__pb2.CompareReply.SerializeToString,
+            ),
+            'ListDead': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListDead,
+                    request_deserializer=eagermesh_dot_protos_dot_coordination__pb2.ListDeadRequest.FromString,
+                    response_serializer=eagermesh_dot_protos_dot_coordination__pb2.ListDeadReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +151,109 @@ class Coordination(object):
             '/eagermesh.v1.Coordination/Compare',
             eagermesh_dot_protos_dot_coordination__pb2.Description.SerializeToString,
             eagermesh_dot_protos_dot_coordination__pb2.CompareReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListDead(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/eagermesh.v1.Coordination/ListDead',
+            eagermesh_dot_protos_dot_coordination__pb2.ListDeadRequest.SerializeToString,
+            eagermesh_dot_protos_dot_coordination__pb2.ListDeadReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class ElectionStub(object):
+    """How the survivors of a group agree on its next generation.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Follow = channel.unary_stream(
+                '/eagermesh.v1.Election/Follow',
+                request_serializer=eagermesh_dot_protos_dot_coordination__pb2.FollowRequest.SerializeToString,
+                response_deserializer=eagermesh_dot_protos_dot_coordination__pb2.Stance.FromString,
+                _registered_method=True)
+
+
+class ElectionServicer(object):
+    """How the survivors of a group agree on its next generation.
+    """
+
+    def Follow(self, request, context):
+        """A member's stance now, and whenever it changes. NOT_FOUND proves that the incarnation is dead.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_ElectionServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Follow': grpc.unary_stream_rpc_method_handler(
+                    servicer.Follow,
+                    request_deserializer=eagermesh_dot_protos_dot_coordination__pb2.FollowRequest.FromString,
+                    response_serializer=eagermesh_dot_protos_dot_coordination__pb2.Stance.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'eagermesh.v1.Election', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('eagermesh.v1.Election', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Election(object):
+    """How the survivors of a group agree on its next generation.
+    """
+
+    @staticmethod
+    def Follow(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/eagermesh.v1.Election/Follow',
+            eagermesh_dot_protos_dot_coordination__pb2.FollowRequest.SerializeToString,
+            eagermesh_dot_protos_dot_coordination__pb2.Stance.FromString,
             options,
             channel_credentials,
             insecure,

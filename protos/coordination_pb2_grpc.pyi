@@ -33,6 +33,12 @@ class CoordinationStub:
     ]
     """The host calls a task that has not come, to learn why."""
 
+    ListDead: grpc.UnaryUnaryMultiCallable[
+        eagermesh.protos.coordination_pb2.ListDeadRequest,
+        eagermesh.protos.coordination_pb2.ListDeadReply,
+    ]
+    """The tasks that met here, and that the launcher has since seen exit."""
+
 class CoordinationAsyncStub:
     """How the tasks of a group find each other. The host is the launcher, or else rank 0."""
 
@@ -47,6 +53,12 @@ class CoordinationAsyncStub:
         eagermesh.protos.coordination_pb2.CompareReply,
     ]
     """The host calls a task that has not come, to learn why."""
+
+    ListDead: grpc.aio.UnaryUnaryMultiCallable[
+        eagermesh.protos.coordination_pb2.ListDeadRequest,
+        eagermesh.protos.coordination_pb2.ListDeadReply,
+    ]
+    """The tasks that met here, and that the launcher has since seen exit."""
 
 class CoordinationServicer(metaclass=abc.ABCMeta):
     """How the tasks of a group find each other. The host is the launcher, or else rank 0."""
@@ -67,4 +79,44 @@ class CoordinationServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[eagermesh.protos.coordination_pb2.CompareReply, collections.abc.Awaitable[eagermesh.protos.coordination_pb2.CompareReply]]:
         """The host calls a task that has not come, to learn why."""
 
+    @abc.abstractmethod
+    def ListDead(
+        self,
+        request: eagermesh.protos.coordination_pb2.ListDeadRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[eagermesh.protos.coordination_pb2.ListDeadReply, collections.abc.Awaitable[eagermesh.protos.coordination_pb2.ListDeadReply]]:
+        """The tasks that met here, and that the launcher has since seen exit."""
+
 def add_CoordinationServicer_to_server(servicer: CoordinationServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
+
+class ElectionStub:
+    """How the survivors of a group agree on its next generation."""
+
+    def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
+    Follow: grpc.UnaryStreamMultiCallable[
+        eagermesh.protos.coordination_pb2.FollowRequest,
+        eagermesh.protos.coordination_pb2.Stance,
+    ]
+    """A member's stance now, and whenever it changes. NOT_FOUND proves that the incarnation is dead."""
+
+class ElectionAsyncStub:
+    """How the survivors of a group agree on its next generation."""
+
+    Follow: grpc.aio.UnaryStreamMultiCallable[
+        eagermesh.protos.coordination_pb2.FollowRequest,
+        eagermesh.protos.coordination_pb2.Stance,
+    ]
+    """A member's stance now, and whenever it changes. NOT_FOUND proves that the incarnation is dead."""
+
+class ElectionServicer(metaclass=abc.ABCMeta):
+    """How the survivors of a group agree on its next generation."""
+
+    @abc.abstractmethod
+    def Follow(
+        self,
+        request: eagermesh.protos.coordination_pb2.FollowRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[eagermesh.protos.coordination_pb2.Stance], collections.abc.AsyncIterator[eagermesh.protos.coordination_pb2.Stance]]:
+        """A member's stance now, and whenever it changes. NOT_FOUND proves that the incarnation is dead."""
+
+def add_ElectionServicer_to_server(servicer: ElectionServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -43,6 +43,9 @@ class CoordinationService(coordination_pb2_grpc.CoordinationServicer):
         compare = self.compare or await _turn_away(context)
         return pb.CompareReply(difference=compare(request) or "")
 
+    async def ListDead(self, request: pb.ListDeadRequest, context: Call) -> pb.ListDeadReply:
+        return pb.ListDeadReply(incarnations=self.gathering.dead if self.gathering else ())
+
 
 async def _turn_away(context: Call) -> NoReturn:
-    await context.abort(grpc.StatusCode.UNAVAILABLE, "it is running, but is not in init()")
+    await context.abort(grpc.StatusCode.UNAVAILABLE, "it is running, but is not in init() or rejoin()")

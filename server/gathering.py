@@ -38,6 +38,7 @@ def failure(error: Error) -> pb.JoinReply:
 class Seat:
     task: str
     card: pb.Card
+    past: pb.Past
     outcome: asyncio.Future[pb.JoinReply]
 
 
@@ -52,12 +53,14 @@ class Gathering:
         self.tasks = tasks
         self.excuses: dict[str, str] = {}  # the last error in reaching a task that has not come
         self.roster: pb.Roster | None = None  # the latest
+        self.holders: dict[str, str] = {}  # the incarnation that last came as each task
+        self.dead: list[str] = []  # incarnations, on the launcher's word
         self._waiting: dict[str, Seat] = {}
         self._undelivered: set[Seat] = set()
         self._failure: pb.JoinReply | None = None
 
     def arrive(self, request: pb.JoinRequest) -> Seat:
-        seat = Seat(request.description.task, request.card, asyncio.get_running_loop().create_future())
+        seat = Seat(request.description.task, request.card, request.past, asyncio.get_running_loop().create_future())
         if message := difference(self.description, request.description):
             self.fail(ConfigError(message))
         if self._failure:
@@ -102,9 +105,12 @@ class Gathering:
             message = f"the process at {seat.card.address} also claims to be {seat.task}; give each its own rank"
             rival.outcome.set_result(failure(ConfigError(message)))
         self._waiting[seat.task] = seat
+        self.holders[seat.task] = seat.card.incarnation
         if len(self._waiting) == len(self.tasks):
             seats = [self._waiting.pop(task) for task in self.tasks]
-            self.roster = pb.Roster(key=secrets.token_hex(16), cards=[seat.card for seat in seats])
+            self.roster = pb.Roster(
+                key=secrets.token_hex(16), cards=[seat.card for seat in seats], pasts=[seat.past for seat in seats]
+            )
             self._undelivered.update(seats)
             for seated in seats:
                 seated.outcome.set_result(pb.JoinReply(roster=self.roster))

@@ -51,8 +51,13 @@ class RendezvousHost:
 
     @property
     def waiting(self) -> set[int]:
-        """The ranks that are in init() now, waiting for the rest."""
+        """The ranks that are in init() or rejoin() now, waiting for the rest."""
         return {rank for rank, task in enumerate(self._gathering.tasks) if self._gathering.is_waiting(task)}
+
+    def declare_dead(self, rank: int) -> None:
+        """Gives the launcher's word that the process which last held this rank has exited. Call it before a restart."""
+        if incarnation := self._gathering.holders.pop(task_name(JOB, rank), None):
+            self._gathering.dead.append(incarnation)
 
     def close(self) -> None:
         """A roster that is on its way is delivered first."""
