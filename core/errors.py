@@ -50,9 +50,14 @@ class AbortedError(Error, RuntimeError):
 _BY_NAME = {kind.__name__: kind for kind in Error.__subclasses__()}
 
 
+def let_cross(kind: type[Error]) -> None:
+    """Has a finer kind of error keep its type on the wire."""
+    _BY_NAME[kind.__name__] = kind
+
+
 def error_name(error: BaseException) -> str:
     """The name under which an error crosses the wire."""
-    return next((name for name, kind in _BY_NAME.items() if isinstance(error, kind)), Error.__name__)
+    return next((name for name, kind in reversed(_BY_NAME.items()) if isinstance(error, kind)), Error.__name__)
 
 
 def error_from_name(name: str, message: str) -> Error:

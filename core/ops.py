@@ -17,7 +17,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from eagermesh.core.dtypes import Array, DType
-from eagermesh.core.errors import Error, InvalidArgumentError, ResourceExhaustedError
+from eagermesh.core.errors import Error, InvalidArgumentError, ResourceExhaustedError, let_cross
+from eagermesh.core.memory import reason_for
 from eagermesh.core.ops_attrs import decode_attrs
 
 Shape: TypeAlias = tuple[int, ...]
@@ -80,9 +81,14 @@ class _BadMatrixError(InvalidArgumentError, np.linalg.LinAlgError):
     pass
 
 
+_REFINED = (_BadIndexError, _BadTypeError, _BadNumberError, _BadMatrixError)
+for _kind in _REFINED:
+    let_cross(_kind)
+
+
 def refusal(cause: Exception, message: str) -> Error:
     """An InvalidArgumentError that an `except` clause meant for its cause also catches."""
-    for kind in (_BadIndexError, _BadTypeError, _BadNumberError, _BadMatrixError):
+    for kind in _REFINED:
         if isinstance(cause, kind.__bases__[1]):
             return kind(message)
     return InvalidArgumentError(message)
@@ -115,5 +121,5 @@ def run(op: Op, xp: ModuleType, operands: Sequence[Array | Scalar], attrs: str) 
 
 
 def kernel_error(name: str, task: str, cause: Exception) -> Error:
-    message = f"{name} failed on {task}: {cause}"
+    message = f"{name} failed on {task}: {reason_for(cause)}"
     return ResourceExhaustedError(message) if isinstance(cause, MemoryError) else refusal(cause, message)

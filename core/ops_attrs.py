@@ -13,7 +13,10 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from eagermesh.core.dtypes import as_dtype
-from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.core.errors import InvalidArgumentError, ResourceExhaustedError
+
+MAX_ATTRS_BYTES = 1 << 20
+MAX_ATTRS_NESTING = 32
 
 
 def _spell(value: object) -> object:
@@ -36,10 +39,12 @@ def _spell(value: object) -> object:
     )
 
 
-def _revive(value: object) -> object:
+def _revive(value: object, depth: int = 0) -> object:
     match value:
         case list():
-            return tuple(map(_revive, value))
+            if depth == MAX_ATTRS_NESTING:
+                raise RecursionError
+            return tuple(_revive(item, depth + 1) for item in value)
         case {"slice": [start, stop, step]}:
             return slice(start, stop, step)
         case {"complex": [real, imaginary]}:
@@ -59,7 +64,16 @@ def encode_attrs(attrs: dict[str, Any]) -> str:
 @functools.lru_cache(maxsize=4096)
 def decode_attrs(text: str) -> dict[str, Any]:
     """The result is shared: do not change it."""
-    return {name: _revive(value) for name, value in json.loads(text or "{}").items()}
+    if len(text) > MAX_ATTRS_BYTES:
+        raise ResourceExhaustedError(
+            f"an op's attributes take {len(text)} bytes, past the limit of {MAX_ATTRS_BYTES}; pass data as a tensor"
+        )
+    try:
+        return {name: _revive(value) for name, value in json.loads(text or "{}").items()}
+    except RecursionError:
+        raise ResourceExhaustedError(
+            f"an op's attributes are nested past the limit of {MAX_ATTRS_NESTING} levels"
+        ) from None
 
 
 def encode_scalar(scalar: complex) -> list[float]:

@@ -29,9 +29,12 @@ class LocalCluster:
 
     They run until `close()`, or until this process ends in any way. Pass the cluster to `connect`.
     Each imports the modules in `load`, dotted names or .py files, for the ops that they register.
+    `memory_limit` is that of each worker, as for `Server`.
     """
 
-    def __init__(self, n: int, *, load: Iterable[str | os.PathLike[str]] = ()) -> None:
+    def __init__(
+        self, n: int, *, load: Iterable[str | os.PathLike[str]] = (), memory_limit: int | str | None = None
+    ) -> None:
         size = settings.whole_number(n, "the number of workers", 1, MAX_PROCESSES)
         modules = checked_modules(load)
         self._load = json.dumps([modules, [os.path.abspath(folder) for folder in (*sys.path, ".") if modules]])
@@ -41,6 +44,7 @@ class LocalCluster:
             "EAGERMESH_TOKEN": self.token,
             "EAGERMESH_DATA_PORT": "",
             "EAGERMESH_BIND": "",
+            "EAGERMESH_MEMORY_LIMIT": str(settings.memory_limit(memory_limit) or ""),
         }
         self._addresses = ["127.0.0.1:0"] * size
         self._pids = [0] * size

@@ -13,21 +13,31 @@ from eagermesh.deploy.local_cluster import LocalCluster
 from eagermesh.deploy.processes import describe_exit
 from eagermesh.deploy.signals import StopSignals
 from eagermesh.server.server import Server
+from eagermesh.server.status_records import job_recorded
 
 
-def serve_worker(cluster_file: Path, job: str, task: int, insecure: bool, load: list[str]) -> int:
+def serve_worker(
+    cluster_file: Path, job: str, task: int, insecure: bool, load: list[str], memory_limit: str | None
+) -> int:
     spec, token = read_cluster_file(cluster_file)
     server_def = ServerDef(spec, job, task)
     load_modules(checked_modules(load), [os.getcwd()])
-    with StopSignals() as signals, Server(server_def, token=token, insecure=insecure) as server:
+    with (
+        StopSignals() as signals,
+        Server(server_def, token=token, insecure=insecure, memory_limit=memory_limit) as server,
+    ):
         print(f"{server_def.task} is listening on {server.address}", flush=True)
         while not signals.received:
             signals.wait()
     return _status_after(signals)
 
 
-def serve_local_cluster(size: int, cluster_file: Path, load: list[str]) -> int:
-    with LocalCluster(size, load=load) as cluster, StopSignals() as signals:
+def serve_local_cluster(size: int, cluster_file: Path, load: list[str], memory_limit: str | None) -> int:
+    with (
+        LocalCluster(size, load=load, memory_limit=memory_limit) as cluster,
+        StopSignals() as signals,
+        job_recorded(f"eagermesh up {cluster_file}", cluster.token, cluster.spec.tasks),
+    ):
         write_cluster_file(cluster_file, cluster.spec, cluster.token)
         try:
             for (task, address), pid in zip(cluster.spec.tasks.items(), cluster.pids, strict=True):

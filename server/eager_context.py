@@ -6,25 +6,29 @@ import queue
 import reprlib
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from eagermesh.collectives.engines import backend
 from eagermesh.core.dtypes import Array
-from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.core.errors import InvalidArgumentError, ResourceExhaustedError
 from eagermesh.core.site import Site
 from eagermesh.server.eager_executor import Executor
 from eagermesh.server.eager_groups import Groups
+from eagermesh.server.eager_intake import Intake
+from eagermesh.server.eager_memory import MemoryLimit
 from eagermesh.server.eager_parking import Parking
-from eagermesh.server.eager_protocol import POOL_IDLE_SECS, Failure, read_frame, send_frame
+from eagermesh.server.eager_protocol import POOL_IDLE_SECS, Failure, send_frame
 from eagermesh.server.eager_store import Store
 from eagermesh.server.eager_transfers import Puller, hang_up, serve_pulls
 
 log = logging.getLogger("eagermesh")
 
-_Batch: TypeAlias = tuple[Any, list[Array | Failure]]
+MAX_PULL_CONNECTIONS = 4096
+
+_Batch: TypeAlias = tuple[Any, Iterable[Array | Failure]]
 _Work: TypeAlias = _Batch | Callable[[], None] | InvalidArgumentError | None
 
 
@@ -35,7 +39,13 @@ class WorkerContext:
     """
 
     def __init__(
-        self, site: Site, puller: Puller, groups: Groups, timeout: float, on_halt: Callable[[], object]
+        self,
+        site: Site,
+        puller: Puller,
+        groups: Groups,
+        timeout: float,
+        limit: MemoryLimit | None,
+        on_halt: Callable[[], object],
     ) -> None:
         self._site, self._task = site, site.task
         self._store = Store(site.task)
@@ -44,12 +54,15 @@ class WorkerContext:
         self._timeout = timeout
         self._on_halt = on_halt
         self._batches: queue.SimpleQueue[_Work] = queue.SimpleQueue()
+        self._limit = limit
+        self._intake = Intake(self._batches.put, in_turn=limit is not None)
         self._stream: socket.socket | None = None
         self._pull_sockets: set[socket.socket] = set()
         self._lock = threading.Lock()
         self._halted = False
         self._freed = False
         self._has_worked = False
+        self.parking: Parking | None = None
 
     def serve_ops(self, sock: socket.socket) -> None:
         with self._lock:
@@ -60,8 +73,7 @@ class WorkerContext:
         executor.start()
         backend.adopt_pool()
         try:
-            while True:
-                self._batches.put(read_frame(sock))
+            self._intake.read(sock)
         except InvalidArgumentError as error:
             self._batches.put(error)
             executor.join()
@@ -73,7 +85,13 @@ class WorkerContext:
         with self._lock:
             if self._freed:
                 return
+            if len(self._pull_sockets) >= MAX_PULL_CONNECTIONS:
+                raise ResourceExhaustedError(
+                    f"{self._task} is at its limit of {MAX_PULL_CONNECTIONS} pull connections for one context"
+                )
             self._pull_sockets.add(sock)
+        if self._limit:
+            self._limit.adopt()
         try:
             serve_pulls(sock, self._store, self._timeout)
         finally:
@@ -89,6 +107,7 @@ class WorkerContext:
         if self._stream:
             hang_up(self._stream)
         self._batches.put(None)
+        self._intake.interrupt()
         self._store.seal()
         self._puller.interrupt()
         self._groups.interrupt()
@@ -105,15 +124,18 @@ class WorkerContext:
         backend.release_pool()
 
     def _execute(self, sock: socket.socket) -> None:
-        backend.adopt_pool()
-        parking = Parking(self._store, self._timeout, self._batches.put)
+        if self._limit:
+            self._limit.adopt()
+        else:
+            backend.adopt_pool()
+        parking = self.parking = Parking(self._store, self._timeout, self._batches.put)
         executor = Executor(self._site, sock, self._store, parking, self._puller, self._groups)
         try:
             with np.errstate(all="ignore"):
                 while not self._halted:
                     self._work(executor, parking)
-        except InvalidArgumentError as error:
-            refusal = InvalidArgumentError(f"{self._task} ended this context's op stream: {error}")
+        except (InvalidArgumentError, ResourceExhaustedError) as error:
+            refusal = type(error)(f"{self._task} ended this context's op stream: {error}")
             log.warning("%s", refusal)
             with contextlib.suppress(OSError):
                 send_frame(sock, [None, Failure.of(refusal), None])
@@ -143,8 +165,11 @@ class WorkerContext:
         if isinstance(work, tuple):
             self._execute_batch(executor, work)
         elif work:
-            work()
-            parking.run_ready()
+            try:
+                work()
+                parking.run_ready()
+            except (TypeError, ValueError) as error:
+                raise InvalidArgumentError(f"cannot follow an instruction that was set aside: {error}") from None
 
     def _execute_batch(self, executor: Executor, batch: _Batch) -> None:
         instructions, arrays = batch[0], iter(batch[1])
@@ -155,7 +180,7 @@ class WorkerContext:
                 return
             try:
                 executor.execute(instruction, arrays)
-            except OSError:
+            except (OSError, ResourceExhaustedError):
                 raise
             except Exception as error:
                 raise InvalidArgumentError(f"cannot follow {reprlib.repr(instruction)}: {error}") from None

@@ -30,7 +30,7 @@ from eagermesh.server.eager_store import Pending, Store
 from eagermesh.server.eager_transfers import Puller
 
 # The client has compared the components' arguments, so these mean that another rank's input was spoiled.
-_REFUSALS = (InvalidArgumentError.__name__, MismatchError.__name__)
+_REFUSALS = (InvalidArgumentError, MismatchError)
 _WORTH_RETRYING = (DeadlineError.__name__, PeerLostError.__name__, ResourceExhaustedError.__name__)
 _MOST_UNREPORTED = 1000
 
@@ -53,7 +53,7 @@ class Executor:
         self._bytes_to_client = 0
 
     def execute(self, instruction: Any, arrays: Iterator[Array | Failure]) -> None:
-        """Raises only if the instruction is malformed or the client has gone."""
+        """Raises only if the instruction is malformed, too many wait, or the client has gone."""
         match instruction:
             case ["op", name, attrs, operands, outputs, origin, executor]:
                 self._run_op(name, attrs, operands, outputs, origin, executor)
@@ -81,7 +81,7 @@ class Executor:
             case ["cancel", executor]:
                 self._parking.cancel(executor)
             case ["mark", request]:
-                self._answer(request, None)
+                self._parking.once_there_is_room(partial(self._answer, request, None))
             case ["sync", request]:
                 self._parking.after_all(partial(self._report, request))
             case ["stats", request]:
@@ -189,7 +189,7 @@ class Executor:
             given, results = values[: len(inputs)], values[len(inputs) :]
             for result in results:
                 is_new = isinstance(result, Failure) and not any(result is value for value in given)
-                if is_new and result.kind not in _REFUSALS:
+                if is_new and not isinstance(result.error(), _REFUSALS):
                     self._note(outputs, result)
 
         values = [self._store.get(tensor_id) for tensor_id in inputs]

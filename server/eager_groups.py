@@ -10,17 +10,22 @@ import numpy as np
 
 from eagermesh.collectives.group import Group
 from eagermesh.collectives.mesh import Member, Mesh
+from eagermesh.core.config import MAX_DEVICES
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.dtypes import Array
-from eagermesh.core.errors import Error, InvalidArgumentError
+from eagermesh.core.errors import Error, InvalidArgumentError, ResourceExhaustedError
 from eagermesh.core.ops import kernel_error
 from eagermesh.core.ops_attrs import decode_attrs
+from eagermesh.server.eager_memory import MemoryLimit
 from eagermesh.server.eager_protocol import Failure
 
 _T = TypeVar("_T")
 
+MAX_GROUPS = 256
 # Most collectives end this soon, and waiting for them spares the ops after them from being parked.
 _USUAL_SECS = 0.005
+
+_NOTHING = np.zeros(1)  # its views cost no memory, of which there may be none left
 
 _TAKE_LISTS = ("scatter", "all_to_all")
 _CALLS = ("barrier", "all_reduce", "reduce", "reduce_scatter", "broadcast", "all_gather", "gather", *_TAKE_LISTS)
@@ -32,11 +37,12 @@ class Groups:
     Any thread may call `interrupt`; the executor calls the rest.
     """
 
-    def __init__(self, task: str, mesh: Mesh, timeout: float) -> None:
+    def __init__(self, task: str, mesh: Mesh, timeout: float, limit: MemoryLimit | None) -> None:
         self.transports: dict[str, str] = {}
         self._task = task
         self._mesh = mesh
         self._timeout = timeout
+        self._limit = limit
         self._groups: dict[int, list[Group] | Failure] = {}
         self._places: dict[int, tuple[Sequence[int], int]] = {}  # the ranks held here, and the size
         self._forming = Deadline(timeout)
@@ -47,6 +53,12 @@ class Groups:
         """If this fails, so does each later call on the group."""
         if not ranks or len(set(ranks)) < len(ranks) or not set(ranks) <= set(range(len(members))):
             raise InvalidArgumentError(f"{ranks!r:.80} are not ranks in a group of {len(members)}")
+        if group_id in self._groups or len(ranks) > MAX_DEVICES:
+            raise InvalidArgumentError(f"a group needs a new id, and has at most {MAX_DEVICES} ranks on one worker")
+        if len(self._groups) >= MAX_GROUPS:
+            full = f"this context is at its limit of {MAX_GROUPS} groups on {self._task}; delete some parallel devices"
+            self._keep(group_id, Failure.of(ResourceExhaustedError(full)), ranks, len(members))
+            return
         with self._lock:
             deadline = self._forming = Deadline(0 if self._interrupted else self._timeout)
         outcomes = self._together(
@@ -63,9 +75,12 @@ class Groups:
             else:
                 peers = {members[rank].task: transport for rank, transport in group.transports.items()}
                 self.transports |= {task: transport for task, transport in peers.items() if task != self._task}
+        self._keep(group_id, failure or groups, ranks, len(members))
+
+    def _keep(self, group_id: int, groups: list[Group] | Failure, ranks: Sequence[int], size: int) -> None:
         with self._lock:
-            self._groups[group_id] = failure or groups
-            self._places[group_id] = ranks, len(members)
+            self._groups[group_id] = groups
+            self._places[group_id] = ranks, size
 
     def start(
         self, group_id: int, call: str, attrs: str, values: Sequence[Array | Failure]
@@ -81,7 +96,7 @@ class Groups:
             try:
                 outputs, groups = self._run(group_id, call, attrs, values), self._groups[group_id]
                 ended = isinstance(groups, Failure) or any(map(_has_ended, groups))
-                future.set_result([np.zeros(int(ended)), *outputs])
+                future.set_result([_NOTHING[: int(ended)], *outputs])
             except Exception as error:
                 future.set_exception(error)
 
@@ -106,7 +121,7 @@ class Groups:
             return [groups] * (given * len(ranks))
         options = decode_attrs(attrs)
         outcomes = self._together(
-            call, len(ranks), lambda i: _take_part(groups[i], call, options, values[i * taken :][:taken])
+            call, len(ranks), lambda i: _take_part(groups[i], call, options, values[i * taken :][:taken], self._limit)
         )
         return [x for outcome in outcomes for x in ([outcome] * given if isinstance(outcome, Failure) else outcome)]
 
@@ -135,6 +150,8 @@ class Groups:
         outcomes: dict[int, _T | Failure] = {}
 
         def attempt(i: int) -> None:
+            if self._limit:
+                self._limit.adopt()
             try:
                 outcomes[i] = function(i)
             except Exception as error:
@@ -153,20 +170,39 @@ class Groups:
 
 
 def _take_part(
-    group: Group, call: str, options: dict[str, Any], values: Sequence[Array | Failure]
+    group: Group, call: str, options: dict[str, Any], values: Sequence[Array | Failure], limit: MemoryLimit | None
 ) -> list[Array] | Failure:
     """A rank that the call gives nothing gets an empty array, so that every rank has an output to carry a failure."""
     arguments: list[Any]
     if call in ("broadcast", "scatter") and group.rank != options["root"]:
         arguments = [None]
-    elif failure := next((value for value in values if isinstance(value, Failure)), None):
+    elif failure := _obstacle(group, call, options, values, limit):
         with contextlib.suppress(Error):  # the input's own failure says more
             group._refuse(call, failure.message)
         return failure
     else:
         arguments = [list(values)] if call in _TAKE_LISTS or len(values) > 1 else list(values)
     result = getattr(group, call)(*arguments, **options)
-    return result if isinstance(result, list) else [np.empty(0) if result is None else np.asarray(result)]
+    return result if isinstance(result, list) else [_NOTHING[:0] if result is None else np.asarray(result)]
+
+
+def _obstacle(
+    group: Group, call: str, options: dict[str, Any], values: Sequence[Array | Failure], limit: MemoryLimit | None
+) -> Failure | None:
+    """A spoiled input, or a result with no room. Known before the call, neither need end the group."""
+    size = 0
+    for value in values:
+        if isinstance(value, Failure):
+            return value
+        size += value.nbytes
+    if limit is None or (call in ("reduce", "gather") and group.rank != options.get("root")):
+        return None
+    if call in ("gather", "all_gather"):
+        size *= group.size
+    elif call in ("scatter", "reduce_scatter"):
+        size //= group.size
+    objection = limit.objection_to(size)
+    return Failure.of(ResourceExhaustedError(f"{call} failed on rank {group.rank}: {objection}")) if objection else None
 
 
 def _has_ended(group: Group) -> bool:

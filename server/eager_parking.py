@@ -8,10 +8,14 @@ from functools import partial
 from typing import Any
 
 from eagermesh.core.deadline import Deadline
-from eagermesh.core.errors import AbortedError, DeadlineError
+from eagermesh.core.errors import AbortedError, DeadlineError, ResourceExhaustedError
 from eagermesh.server.eager_protocol import Failure
 from eagermesh.server.eager_store import Pending, Store
 
+# Past this many waiting ops, marks go unanswered, and so the client pauses.
+PAUSE_AT_PARKED = 1 << 15
+# Of waiting ops, and of waiting instructions of any kind. A client that heeds its marks stays far below it.
+MAX_PARKED = 1 << 18
 _MOMENT_SECS = 0.001
 
 
@@ -38,6 +42,8 @@ class Parking:
         self._deadlines: dict[Job, Deadline] = {}  # soonest first
         self._last: dict[Hashable, Job] = {}
         self._ready: deque[Callable[[], None]] = deque()
+        self._waiting = 0
+        self._held_back: list[Callable[[], None]] = []
 
     @property
     def chains(self) -> Iterable[Hashable]:
@@ -45,6 +51,7 @@ class Parking:
         return self._last.keys()
 
     def submit(self, job: Job, inputs: Sequence[Any]) -> None:
+        _check_room(len(self._unfinished))
         job.results = [Pending() for _ in job.outputs]
         for output, result in zip(job.outputs, job.results, strict=True):
             self._store.put(output, result)
@@ -56,7 +63,17 @@ class Parking:
 
     def after(self, values: Sequence[Any], then: Callable[[list[Any]], None]) -> None:
         """Calls `then` with the values, once none is pending."""
-        self._proceed([value for value in values if type(value) is Pending], values, then)
+        if left := [value for value in values if type(value) is Pending]:
+            _check_room(self._waiting)
+        self._waiting += 1
+        self._proceed(left, values, then)
+
+    def once_there_is_room(self, then: Callable[[], None]) -> None:
+        if len(self._unfinished) < PAUSE_AT_PARKED:
+            then()
+        else:
+            _check_room(len(self._held_back))
+            self._held_back.append(then)
 
     def after_all(self, then: Callable[[], None]) -> None:
         self.after([job.ended for job in self._unfinished], lambda _: then())
@@ -99,6 +116,7 @@ class Parking:
                 left[-1].waiters.append(partial(self._proceed, left, values, then))
                 return
             left.pop()
+        self._waiting -= 1
         then([value.value if type(value) is Pending else value for value in values])
 
     @staticmethod
@@ -137,3 +155,13 @@ class Parking:
                 self._store.put(output, value)
         self._ready += job.ended.resolve(None)
         job.results, job.blocked_on = (), None
+        if self._held_back and len(self._unfinished) < PAUSE_AT_PARKED:
+            self._ready += self._held_back
+            self._held_back.clear()
+
+
+def _check_room(count: int) -> None:
+    if count >= MAX_PARKED:
+        raise ResourceExhaustedError(
+            f"it is past the limit of {MAX_PARKED} instructions that wait behind blocked ops; lower max_in_flight"
+        )

@@ -21,7 +21,7 @@ On an op stream, each of the client's messages is a batch of instructions, which
     ["describe", request, id]                    answers shape, dtype and layout. A failure then counts as reported
     ["mirror", request, id, member]              pulls a tensor from another worker, and stores it under the same id.
                                                  Answers true if it failed in a way that another pull might not
-    ["mark", request]                            answers when it is reached
+    ["mark", request]                            answers when it is reached, and not too many ops are set aside
     ["sync", request]                            answers [id, failure] for the first failure since the last, if any
     ["stats", request]
 
@@ -36,7 +36,7 @@ import json
 import math
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -45,6 +45,7 @@ from eagermesh.collectives.links.endpoint import Card
 from eagermesh.collectives.mesh import Member
 from eagermesh.core.dtypes import Array, bytes_of, dtype_code, dtype_from_code, packed
 from eagermesh.core.errors import Error, InvalidArgumentError, ResourceExhaustedError, error_from_name, error_name
+from eagermesh.core.memory import reason_for
 from eagermesh.core.ops import Spec
 
 OP_STREAM = "eager.ops"
@@ -94,14 +95,16 @@ def widen(sock: socket.socket) -> None:
 
 
 def send_frame(sock: socket.socket, message: object, arrays: Sequence[Array] = ()) -> None:
+    for piece in frame_pieces(message, arrays):
+        sock.sendall(piece)
+
+
+def frame_pieces(message: object, arrays: Sequence[Array]) -> list[bytes | memoryview]:
     """The arrays are packed."""
     text = _encode([message, [(dtype_code(array.dtype), array.shape) for array in arrays]]).encode()
     size = sum(array.nbytes for array in arrays)
     pieces: list[bytes | memoryview] = [HEADER.pack(len(text), size) + text, *map(bytes_of, arrays)]
-    if size <= INLINE_BYTES:
-        pieces = [b"".join(pieces)]
-    for piece in pieces:
-        sock.sendall(piece)
+    return [b"".join(pieces)] if size <= INLINE_BYTES else pieces
 
 
 def send_value(sock: socket.socket, request: int, value: Array | Failure) -> int:
@@ -109,8 +112,10 @@ def send_value(sock: socket.socket, request: int, value: Array | Failure) -> int
     if not isinstance(value, Failure):
         try:
             array = packed(value)
-        except (MemoryError, InvalidArgumentError) as error:
-            value = Failure.of(error if isinstance(error, Error) else ResourceExhaustedError(str(error)))
+        except InvalidArgumentError as error:
+            value = Failure.of(error)
+        except MemoryError as error:
+            value = Failure.of(ResourceExhaustedError(f"cannot pack a view to send it: {reason_for(error)}"))
         else:
             send_frame(sock, [request, None, None], [array])
             return array.nbytes
@@ -123,6 +128,15 @@ def read_frame(sock: socket.socket) -> tuple[Any, list[Array | Failure]]:
 
     Raises InvalidArgumentError for a malformed frame, after which the connection is of no use.
     """
+    message, arrays, _, _ = open_frame(sock)
+    return message, list(arrays)
+
+
+def open_frame(sock: socket.socket) -> tuple[Any, Iterable[Array | Failure], int, int]:
+    """The message, its arrays, and the sizes of its text and its payload.
+
+    Each array is made when it is asked for, and past INLINE_BYTES of payload is only then read from the socket.
+    """
     text_size, payload_size = HEADER.unpack(_read(sock, HEADER.size))
     if text_size > MAX_TEXT_BYTES or payload_size > MAX_PAYLOAD_BYTES:
         raise InvalidArgumentError(
@@ -132,17 +146,32 @@ def read_frame(sock: socket.socket) -> tuple[Any, list[Array | Failure]]:
     inline = payload_size <= INLINE_BYTES
     body = _read(sock, text_size + payload_size if inline else text_size)
     message, specs = _parse(body[:text_size], payload_size)
-    if not inline:
-        return message, [_read_array(sock, spec) for spec in specs]
-    arrays: list[Array | Failure] = []
-    offset = text_size
+    if not specs:
+        return message, (), text_size, 0
+    arrays = _copy_arrays(body, text_size, specs) if inline else (_read_array(sock, spec) for spec in specs)
+    return message, arrays, text_size, payload_size
+
+
+def parse_body(body: bytes | bytearray, text_size: int) -> tuple[Any, list[Array | Failure]]:
+    """All of a frame after its header."""
+    message, specs = _parse(body[:text_size], len(body) - text_size)
+    return message, list(_copy_arrays(body, text_size, specs)) if specs else []
+
+
+def _copy_arrays(body: bytes | bytearray, offset: int, specs: Sequence[Spec]) -> Iterator[Array | Failure]:
     for spec in specs:
-        arrays.append(np.ndarray(spec.shape, spec.dtype, body, offset).copy())
+        try:
+            yield np.ndarray(spec.shape, spec.dtype, body, offset).copy()
+        except MemoryError as error:
+            yield _no_room(spec, error)
         offset += spec.nbytes
-    return message, arrays
 
 
-def _parse(text: bytearray, payload_size: int) -> tuple[Any, list[Spec]]:
+def _no_room(spec: Spec, cause: MemoryError) -> Failure:
+    return Failure.of(ResourceExhaustedError(f"there is no memory to receive a tensor of {spec}: {reason_for(cause)}"))
+
+
+def _parse(text: bytes | bytearray, payload_size: int) -> tuple[Any, list[Spec]]:
     try:
         message, described = json.loads(text.decode())
         specs = [Spec(tuple(shape), dtype_from_code(code)) for code, shape in described]
@@ -161,10 +190,10 @@ def _parse(text: bytearray, payload_size: int) -> tuple[Any, list[Spec]]:
 def _read_array(sock: socket.socket, spec: Spec) -> Array | Failure:
     try:
         array = np.empty(spec.shape, spec.dtype)
-    except MemoryError:
+    except MemoryError as error:
         for start in range(0, spec.nbytes, INLINE_BYTES):
             _read(sock, min(INLINE_BYTES, spec.nbytes - start))
-        return Failure.of(ResourceExhaustedError(f"there is no memory to receive a tensor of {spec}"))
+        return _no_room(spec, error)
     _fill(sock, bytes_of(array))
     return array
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import grpc
 
-from eagermesh.core.errors import InvalidArgumentError, StaleHandleError
+from eagermesh.core.errors import InvalidArgumentError, ResourceExhaustedError, StaleHandleError
 from eagermesh.protos import eager_pb2 as pb
 from eagermesh.protos import eager_pb2_grpc
 from eagermesh.server.admission import Call
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from eagermesh.server.server import Server
 
 PROBE_SECS = 10
+MAX_CONTEXTS = 1024
 
 
 class EagerService(eager_pb2_grpc.EagerServicer):
@@ -45,13 +46,17 @@ class EagerService(eager_pb2_grpc.EagerServicer):
     async def OpenContext(self, request: pb.OpenContextRequest, call: Call) -> AsyncIterator[pb.OpenContextResponse]:
         if objection := self._objection(request):
             await call.abort(grpc.StatusCode.INVALID_ARGUMENT, objection)
+        if len(self._contexts) >= MAX_CONTEXTS:
+            full = f"it is at its limit of {MAX_CONTEXTS} contexts; close some, or lower their keep_alive_secs"
+            await call.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, full)
         server, context_id, timeout = self._server, request.context_id, request.timeout_secs
         loop, halted = asyncio.get_running_loop(), asyncio.Event()
         context = self._contexts[context_id] = WorkerContext(
             self._site,
-            Puller(self._task, context_id, server._dialler, server._mesh._liveness, timeout),
-            Groups(self._task, server._mesh, timeout),
+            Puller(self._task, context_id, server._dialler, server._mesh._liveness, timeout, server._limit),
+            Groups(self._task, server._mesh, timeout, server._limit),
             timeout,
+            server._limit,
             on_halt=partial(loop.call_soon_threadsafe, halted.set),
         )
         try:
@@ -96,7 +101,7 @@ class EagerService(eager_pb2_grpc.EagerServicer):
             if context is None:
                 raise StaleHandleError(f"{self._task} no longer holds this context")
             serve(context, sock)
-        except (StaleHandleError, InvalidArgumentError) as error:
+        except (StaleHandleError, InvalidArgumentError, ResourceExhaustedError) as error:
             send_frame(sock, [None, Failure.of(error), None])
 
 

@@ -10,11 +10,20 @@ from eagermesh.collectives.links.liveness import Liveness
 from eagermesh.collectives.mesh import Member
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.dtypes import Array
-from eagermesh.core.errors import DeadlineError, Error, InvalidArgumentError, PeerLostError, StaleHandleError
+from eagermesh.core.errors import (
+    DeadlineError,
+    Error,
+    InvalidArgumentError,
+    PeerLostError,
+    ResourceExhaustedError,
+    StaleHandleError,
+)
+from eagermesh.server.eager_memory import MemoryLimit
 from eagermesh.server.eager_protocol import PULLS, Failure, read_frame, send_frame, send_value
 from eagermesh.server.eager_store import Pending, Store, Value
 
 LONGEST_SOCKET_TIMEOUT_SECS = 1e8
+MAX_WAITING_PULLS = 256
 
 
 def hang_up(sock: socket.socket) -> None:
@@ -60,13 +69,22 @@ class _Source:
 class Puller:
     """One context's connections to other workers. Any thread may call `interrupt`; the executor calls the rest."""
 
-    def __init__(self, task: str, context_id: str, dialler: Dialler, liveness: Liveness, timeout: float) -> None:
+    def __init__(
+        self,
+        task: str,
+        context_id: str,
+        dialler: Dialler,
+        liveness: Liveness,
+        timeout: float,
+        limit: MemoryLimit | None,
+    ) -> None:
         self.bytes_pulled = 0
         self._task = task
         self._context_id = context_id
         self._dialler = dialler
         self._liveness = liveness
         self._timeout = timeout
+        self._limit = limit
         self._sources: dict[Member, _Source] = {}
         self._apart: set[Puller] = set()
         self._lock = threading.Lock()
@@ -79,8 +97,12 @@ class Puller:
         """
         if (value := self._ask(peer, tensor_id, through_blocking=False)) is not None:
             return [value]
+        if len(self._apart) >= MAX_WAITING_PULLS:
+            raise ResourceExhaustedError(
+                f"{self._task} is at its limit of {MAX_WAITING_PULLS} pulls that wait for blocked ops; let some finish"
+            )
         # On a connection of its own, so that other pulls from this peer can pass it.
-        apart = Puller(self._task, self._context_id, self._dialler, self._liveness, self._timeout)
+        apart = Puller(self._task, self._context_id, self._dialler, self._liveness, self._timeout, self._limit)
         future: Future[list[Array | Failure]] = Future()
         future.set_running_or_notify_cancel()
         with self._lock:
@@ -88,6 +110,8 @@ class Puller:
             apart._interrupted = self._interrupted
 
         def wait() -> None:
+            if self._limit:
+                self._limit.adopt()
             try:
                 value = apart._ask(peer, tensor_id, through_blocking=True)
                 if value is None:
@@ -108,7 +132,10 @@ class Puller:
         try:
             sock = self._source(peer).sock
             send_frame(sock, [tensor_id, through_blocking])
-            (_, failure, _), arrays = read_frame(sock)
+            (request, failure, _), arrays = read_frame(sock)
+            if request is None:  # the peer's last word
+                with self._lock:
+                    self._sources.pop(peer).close()
         except OSError as error:
             with self._lock:
                 source = self._sources.pop(peer, None)
@@ -126,7 +153,7 @@ class Puller:
         if not arrays:
             return None
         if isinstance(arrays[0], Failure):
-            raise arrays[0].error()
+            raise ResourceExhaustedError(f"a mirror on {self._task} failed: {arrays[0].message}")
         self.bytes_pulled += arrays[0].nbytes
         return arrays[0]
 

@@ -119,6 +119,12 @@ PyObject *pack_arrays(PyObject *module, PyObject *args);
 PyObject *unpack_arrays(PyObject *module, PyObject *args);
 
 /* pool.c */
+extern _Thread_local bool on_budget; /* then this thread's arrays stay out of the pool */
+PyObject *budget_new(PyObject *module, PyObject *bytes);
+PyObject *budget_adopt(PyObject *module, PyObject *policy);
+PyObject *budget_used(PyObject *module, PyObject *policy);
+PyObject *budget_take_refusal(PyObject *module, PyObject *unused);
+
 int pool_init(void);
 PyObject *new_result(PyArray_Descr *dtype, int ndim, const npy_intp *shape);
 PyObject *pool_empty(PyObject *module, PyObject *args);

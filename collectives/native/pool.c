@@ -76,7 +76,7 @@ PyObject *new_result(PyArray_Descr *dtype, int ndim, const npy_intp *shape)
     for (int axis = 0; axis < ndim; axis++)
         size *= shape[axis];
     PyObject *previous = NULL;
-    if (size >= SMALLEST_KEPT && !(previous = PyDataMem_SetHandler(handler)))
+    if (size >= SMALLEST_KEPT && !on_budget && !(previous = PyDataMem_SetHandler(handler)))
         return NULL;
     Py_INCREF(dtype);
     PyObject *array = PyArray_NewFromDescr(&PyArray_Type, dtype, ndim, shape, NULL, NULL, 0, NULL);

@@ -1,7 +1,6 @@
 """The worker runs in this process here, so that the tests can see what it holds."""
 
 import contextlib
-import json
 import os
 import signal
 import threading
@@ -12,13 +11,11 @@ import numpy as np
 import pytest
 
 import eagermesh as em
-from eagermesh.client.lease import Terms
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.ops import Op
 from eagermesh.core.ops_table import OPS
-from eagermesh.protos import eager_pb2, eager_pb2_grpc
-from eagermesh.server.channels import open_channel
 from eagermesh.server.eager_protocol import HEADER, OP_STREAM, PULLS, read_frame, send_frame
+from tests.frames import dialled, frame
 from tests.processes import start_tasks, wait_until
 from tests.workers import T0, TASKS, assert_same
 
@@ -46,23 +43,6 @@ def stored(monkeypatch):
 
     monkeypatch.setitem(OPS, "positive", Op("positive", kernel, lambda op, operands, attrs: (operands[0],)))
     return made
-
-
-@contextlib.contextmanager
-def dialled(server, *services):
-    """Connections to a new context, on which the test writes frames itself."""
-    context_id = Terms(None).context_id
-    with contextlib.ExitStack() as parts:
-        stub = eager_pb2_grpc.EagerStub(parts.enter_context(open_channel(server.address, None, Deadline(10))))
-        call = stub.OpenContext(eager_pb2.OpenContextRequest(context_id=context_id, task=TASKS[0], timeout_secs=10))
-        next(call)
-        dial = server._dialler.dial
-        yield [parts.enter_context(dial(server._card, name, Deadline(10), context=context_id)) for name in services]
-
-
-def frame(message, described=(), payload=b""):
-    text = json.dumps([message, described]).encode()
-    return HEADER.pack(len(text), len(payload)) + text + payload
 
 
 MALFORMED = {
