@@ -86,6 +86,7 @@ class Tasks:
         exited = [self.latest[rank] for rank, process in running.items() if process.returncode is not None]
         for record in exited:
             record.returncode, record.exited_at = running[record.rank].returncode, time.monotonic()
+            self._rendezvous.declare_dead(record.rank)
         return exited
 
     def wait_until(self, done: Callable[[], bool], seconds: float) -> None:
