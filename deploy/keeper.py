@@ -9,11 +9,13 @@ This file is run as a script, with the standard library alone: keeper.py LIFELIN
 
 import contextlib
 import ctypes
+import fcntl
 import os
 import select
 import signal
 import subprocess
 import sys
+import termios
 import time
 
 SWEEP_GRACE_SECS = 1.0
@@ -24,6 +26,12 @@ _PR_SET_CHILD_SUBREAPER = 36
 def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value))
+
+
+def _leave_job_control() -> None:
+    """A background group is stopped if it reads its controlling terminal, but may read any other."""
+    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        fcntl.ioctl(terminal, termios.TIOCNOTTY)
 
 
 def _children() -> set[int]:
@@ -76,6 +84,7 @@ def _sweep() -> None:
 
 def main(lifeline: int, command: list[str]) -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    _leave_job_control()
     exits, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)

@@ -19,8 +19,9 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS
 
 
 class KeptProcess:
-    """A command run by a keeper, in a session of its own, which a terminal's Ctrl-C does not reach.
+    """A command run by a keeper, in a process group of its own, which a terminal's Ctrl-C does not reach.
 
+    On Linux it stays in our session: the scheduler groups by session, and a yield does little across such groups.
     A parent-death signal alone would not do: it fires when the starting thread ends, and misses grandchildren.
     """
 
@@ -44,7 +45,8 @@ class KeptProcess:
                 stdout=stdout,
                 stderr=stderr,
                 pass_fds=[theirs.fileno(), *pass_fds],
-                start_new_session=True,
+                start_new_session=sys.platform != "linux",
+                process_group=0 if sys.platform == "linux" else None,
             )
         self._lifeline.setblocking(False)
         self._reports = b""
