@@ -17,7 +17,8 @@ from eagermesh.deploy.processes import describe_exit
 from eagermesh.deploy.screens import Screen, standard_screens
 from eagermesh.deploy.signals import JobSignals
 from eagermesh.deploy.tasks import OWN_LABEL, Tasks
-from eagermesh.server.rendezvous import RendezvousHost
+from eagermesh.server.rendezvous import RendezvousHost, unplaced_tasks
+from eagermesh.server.status_records import job_recorded
 
 # After a failure, the others get this long to notice it and end in their own way.
 _NOTICE_SECS = 1.0
@@ -33,7 +34,12 @@ def launch(size: int, script: str, args: Sequence[str], policy: FailurePolicy | 
     policy = policy or FailurePolicy()
     command = [sys.executable, "--", script, *args]
     out, err = screens = standard_screens()
-    with JobSignals() as signals, contextlib.closing(RendezvousHost(size, secrets.token_urlsafe(32))) as rendezvous:
+    token = secrets.token_urlsafe(32)
+    with (
+        JobSignals() as signals,
+        job_recorded(f"eagermesh run {script}", token, unplaced_tasks(size)),
+        contextlib.closing(RendezvousHost(size, token)) as rendezvous,
+    ):
         with contextlib.closing(Tasks(size, command, rendezvous, signals, screens)) as tasks:
             for rank in range(size):
                 tasks.start(rank)
