@@ -71,10 +71,11 @@ def _load(authorities_path: str, chain_path: str | None, key_path: str | None, m
         raise ConfigError(f"{pair} may each have {MAX_IDENTITY_BYTES} bytes; list only this task's own chain")
     try:
         flaw = _flaw(chain, key, None)
-    except ssl.SSLError as error:
-        if error.reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
-            raise ConfigError(f"{pair} do not match; in a chain, the task's own certificate comes first") from None
-        raise ConfigError(f"{pair} cannot be used ({error.reason or 'the key is damaged'}); issue new ones") from None
+    except OSError:  # for a pipe, the ssl module reports a failed seek in place of the reason
+        raise ConfigError(
+            f"{pair} do not match, or the key is damaged or too weak; use the key that the certificate was issued for, "
+            "and in a chain put that certificate first"
+        ) from None
     if flaw and flaw.verify_code in _OUT_OF_DATE:
         raise ConfigError(f"EAGERMESH_TLS_CERT {chain_path}: {flaw.verify_message}; renew it, or check the clock")
     return Tls(authorities, chain, key, mutual)

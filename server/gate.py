@@ -81,6 +81,8 @@ async def _respond(handler: Any, requests: AsyncIterator[Any], context: Call) ->
     request = requests if handler.request_streaming else await context.read()
     if request is grpc.aio.EOF:
         raise DecodeError
+    if handler.response_streaming:  # gRPC cannot end a call whose first write, with this, was cancelled
+        await context.send_initial_metadata(())
     behaviour = handler.unary_unary or handler.unary_stream or handler.stream_unary or handler.stream_stream
     outcome = behaviour(request, context)
     if not inspect.isasyncgen(outcome):
