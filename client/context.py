@@ -4,7 +4,7 @@ import contextlib
 import os
 import secrets
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import TracebackType
 from typing import Any, Protocol, Self, TypeAlias
 
@@ -12,12 +12,13 @@ from eagermesh.client import scopes, workforce
 from eagermesh.client.context_state import StateMethods
 from eagermesh.client.device_set import DeviceSet
 from eagermesh.client.devices import Device
-from eagermesh.client.joining import Membership, join
+from eagermesh.client.joining import Membership, join, placed
 from eagermesh.client.lease import KEEP_ALIVE_SECS, Terms
 from eagermesh.client.op_stream import OpStream, Reply
 from eagermesh.client.remote_device import RemoteDevice
 from eagermesh.client.tensor import Tensor
 from eagermesh.collectives.group import Group
+from eagermesh.collectives.member import Member
 from eagermesh.core import forking, settings
 from eagermesh.core.cluster import ClusterSpec, Jobs, ServerDef, read_cluster_file
 from eagermesh.core.config import Config, as_config, limit_threads
@@ -125,6 +126,7 @@ class Context(StateMethods):
             self._terms = Terms(membership.token, timeout=self._devices.timeout)
             self._own_task = membership.server_def.task
             self._devices.replace(self._own_task, workforce.peers_of(self._devices, membership.server_def, self._terms))
+            self._follow_rejoins(membership, self._terms)
         scopes.make_default(self._devices)
         return membership.group
 
@@ -194,6 +196,21 @@ class Context(StateMethods):
 
     def __repr__(self) -> str:
         return f"<Context {self.id}, {'closed' if self._devices.ended else f'{len(self.workers)} workers'}>"
+
+    def _follow_rejoins(self, membership: Membership, terms: Terms) -> None:
+        lineage, server_def = membership.group._lineage, membership.server_def
+        known = {member.task: member for member in lineage.members}
+
+        def reach_restarted_tasks(key: str, members: Sequence[Member], rank: int, deadline: Deadline) -> None:
+            assert server_def
+            restarted = {member.task: member for member in members if member != known[member.task]}
+            known.update(restarted)
+            with self._changing:
+                if restarted and self._terms is terms:  # or set_server_def() has since chosen other workers
+                    peers = workforce.peers_of(self._devices, placed(server_def, members), terms)
+                    workforce.renew(self._devices, self._own_task, [peer for peer in peers if peer.task in restarted])
+
+        lineage.on_formed.append(reach_restarted_tasks)
 
     def _check_open(self) -> None:
         if self._devices.ended:

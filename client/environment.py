@@ -34,6 +34,10 @@ class Rendezvous:
     hosted_here: bool
     own_host: str | None  # None means whichever address leads to the rendezvous
 
+    @property
+    def launched(self) -> bool:
+        return bool(settings.variable("EAGERMESH_LAUNCHED"))
+
 
 def describe_job() -> Rendezvous | ServerDef | None:
     """None means that this process is on its own."""

@@ -4,20 +4,23 @@ import contextlib
 import logging
 import socket
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from eagermesh.client.environment import Rendezvous, describe_job
+from eagermesh.client.meeting_places import AtRank0, AtRendezvous, MeetingPlace
 from eagermesh.collectives.group import Group
-from eagermesh.collectives.links.endpoint import Card
-from eagermesh.collectives.mesh import Member, solo_group
+from eagermesh.collectives.lineage import LOSSES, Muster
+from eagermesh.collectives.member import Member
+from eagermesh.collectives.mesh import solo_group
+from eagermesh.collectives.tenure import Tenure, admit
 from eagermesh.core import settings
 from eagermesh.core.addresses import join_address, split_address
 from eagermesh.core.cluster import ServerDef, group_tasks, task_name, with_addresses
 from eagermesh.core.deadline import Deadline, checked_seconds
 from eagermesh.core.errors import ConfigError, DeadlineError
 from eagermesh.server import channels
-from eagermesh.server.meeting import Meeting
-from eagermesh.server.rendezvous import JOB, RendezvousHost, unplaced_tasks
+from eagermesh.server.rendezvous import JOB
 from eagermesh.server.server import Server
 
 log = logging.getLogger("eagermesh")
@@ -27,14 +30,14 @@ log = logging.getLogger("eagermesh")
 class Membership:
     """This task's place in a job. With no cluster there is no server, and no ServerDef."""
 
-    group: Group
+    group: Group  # the first generation here
     server: Server | None = None
     server_def: ServerDef | None = None
     token: str | None = None
 
     def close(self) -> None:
         try:
-            self.group.close()
+            self.group._lineage.participant.close()
         finally:
             if self.server:
                 self.server.stop()
@@ -47,43 +50,54 @@ def join(server_def: ServerDef | None = None, startup_timeout: float | None = No
     call_timeout = settings.timeout()
     job = describe_job() if server_def is None else server_def
     if job is None:
-        return Membership(solo_group(task_name(JOB, 0), call_timeout))
+        return Membership(_alone(call_timeout))
 
     own_def = _server_def_for(job, deadline) if isinstance(job, Rendezvous) else job
     server = Server(own_def)
-    tasks = group_tasks(own_def)
     try:
-        if isinstance(job, Rendezvous):
-            key, cards = _meet_at_rendezvous(server, job, deadline)
-        else:
-            key, cards = _meet_at_rank_0(server, own_def, deadline)
-        members = [Member(task, card) for task, card in zip(tasks, cards, strict=True)]
-        group = server._mesh.form_group(key, members, list(tasks).index(own_def.task), deadline, call_timeout)
-        cluster = with_addresses(own_def.cluster, {member.task: member.card.address for member in members})
+        place = AtRendezvous(server, job) if isinstance(job, Rendezvous) else _at_rank_0(server, own_def, deadline)
+        group, members = _enter(place, server, deadline, call_timeout)
+        server._store.adopt(group._seat.key, members, group.rank, deadline)
+        group._lineage.meet = place.meet
+        group._lineage.on_formed.append(server._store.adopt)
+        return Membership(group, server, placed(own_def, members), server._token)
     except BaseException:
         server.stop()
         raise
-    placed = ServerDef(cluster, own_def.job_name, own_def.task_index, own_def.config)
-    return Membership(group, server, placed, server._token)
 
 
-def _meet_at_rank_0(server: Server, server_def: ServerDef, deadline: Deadline) -> tuple[str, list[Card]]:
+def placed(server_def: ServerDef, members: Sequence[Member]) -> ServerDef:
+    """The same task and cluster, with the addresses that these members really have."""
+    cluster = with_addresses(server_def.cluster, {member.task: member.card.address for member in members})
+    return ServerDef(cluster, server_def.job_name, server_def.task_index, server_def.config)
+
+
+def _enter(place: MeetingPlace, server: Server, deadline: Deadline, timeout: float) -> tuple[Group, Sequence[Member]]:
+    tenure = Tenure()
+    while True:
+        muster = place.meet(tenure, deadline)
+        try:
+            return muster.form(server._mesh.form_group, deadline, timeout), muster.members
+        except LOSSES:
+            tenure = muster.tenure
+            if not tenure.admitted:  # in any later generation the others are in rejoin(), and meet again
+                raise
+
+
+def _alone(timeout: float) -> Group:
+    group = solo_group(task_name(JOB, 0), timeout)
+    members = group._lineage.members
+    group._lineage.meet = lambda tenure, deadline: Muster(members[0].task, members, 0, admit([tenure]))
+    return group
+
+
+def _at_rank_0(server: Server, server_def: ServerDef, deadline: Deadline) -> MeetingPlace:
     tasks = group_tasks(server_def)
     host, address = next(iter(tasks.items()))
     if len(tasks) > 1 and not split_address(address)[1]:
         raise ConfigError(f"{host} has the address {address}, but the others meet there; give it a fixed port")
     _look_up(server_def.address, deadline)
-    server.start()
-    meeting = Meeting(server, server_def.cluster.tasks, deadline)
-    return meeting.host(tasks) if host == server_def.task else meeting.attend(host, address)
-
-
-def _meet_at_rendezvous(server: Server, job: Rendezvous, deadline: Deadline) -> tuple[str, list[Card]]:
-    with contextlib.ExitStack() as hosting:
-        if job.hosted_here:
-            hosting.callback(RendezvousHost(job.size, server._token, job.address, server._bind).close)
-        server.start()
-        return Meeting(server, unplaced_tasks(job.size), deadline).attend("the rendezvous", job.address)
+    return AtRank0(server, server_def)
 
 
 def _server_def_for(job: Rendezvous, deadline: Deadline) -> ServerDef:

@@ -46,6 +46,14 @@ def update(
         worker.close(Failure.of(StaleHandleError(cause)))
 
 
+def renew(devices: DeviceSet, own_task: str | None, restarted: Sequence[RemoteDevice]) -> None:
+    """Puts these in the place of the workers that stood for their tasks."""
+    by_task = {worker.task: worker for worker in restarted}
+    for worker in devices.replace(own_task, [by_task.get(task, worker) for task, worker in devices.workers.items()]):
+        if worker.task in by_task:
+            worker.close(Failure.of(StaleHandleError(f"{worker.task} has restarted, and its tensors are gone")))
+
+
 def peers_of(devices: DeviceSet, server_def: ServerDef, terms: Terms) -> list[RemoteDevice]:
     """The other tasks of this task's cluster, each connected on first use."""
     members = group_tasks(server_def)

@@ -16,9 +16,13 @@ from eagermesh.collectives.calls.session import Session
 from eagermesh.collectives.calls.values import TensorFactory
 from eagermesh.collectives.channel import Request
 from eagermesh.collectives.interface import Collectives
+from eagermesh.collectives.job import Job
+from eagermesh.collectives.lineage import Lineage
 from eagermesh.collectives.messages.post import ANY
 from eagermesh.collectives.participant import Participant
 from eagermesh.collectives.seat import Seat
+from eagermesh.collectives.store import Store
+from eagermesh.collectives.task_states import TaskState
 from eagermesh.core.deadline import checked_seconds
 from eagermesh.core.dtypes import DTYPES, Array, as_dtype
 from eagermesh.core.errors import InvalidArgumentError
@@ -32,12 +36,17 @@ class Group(Collectives):
     Every call takes `timeout` in seconds, and every collective an optional `name` that all ranks must agree on.
     """
 
+    _job: Job  # given by whoever forms the group
+
+    _lineage: Lineage  # set by whatever forms the group
+
     def __init__(self, seat: Seat, timeout: float) -> None:
         self._seat = seat
         participant = Participant(seat, timeout)
         super().__init__(participant, participant.channel.call)
         participant.channel.group = weakref.ref(self)
         self._lanes = seat.message_lanes.by_rank
+        self._generation, self._joined = 0, tuple(range(self.size))
 
     @property
     def rank(self) -> int:
@@ -62,6 +71,16 @@ class Group(Collectives):
         return list(self._seat.roster.tasks)
 
     @property
+    def generation(self) -> int:
+        """0 at first, and higher after each `shrink` or `rejoin`."""
+        return self._generation
+
+    @property
+    def joined(self) -> list[int]:
+        """The ranks that are new in this generation, and so hold no current state."""
+        return list(self._joined)
+
+    @property
     def transports(self) -> dict[int, str]:
         """How data reaches each peer."""
         return dict(sorted(self._seat.lanes.transports.items()))
@@ -79,6 +98,15 @@ class Group(Collectives):
     def background(self) -> Background:
         """The same calls, each returning a future at once."""
         return Background(self._participant)
+
+    @cached_property
+    def store(self) -> Store:
+        """The job's keys and values, which are the same from every group and generation."""
+        return Store(self._job, self._participant.standing)
+
+    def task_states(self) -> dict[str, TaskState]:
+        """By task name, whether each task of the job is connected, left, failed or is lost, as this rank has heard."""
+        return self._job.task_states()
 
     def send(self, x: Any, dst: int, tag: int | str = 0, *, timeout: float | None = None) -> None:
         """Does not wait for the receiver, up to a buffer's limit. `x` may be changed once it returns."""
@@ -131,12 +159,35 @@ class Group(Collectives):
         lengths, kind = _checked_shape(shape), as_dtype(dtype)
         return self._seat.arena.empty(lengths, kind) if self._seat.arena and all(lengths) else np.empty(lengths, kind)
 
+    def shrink(self, *, force: bool = False, timeout: float | None = None) -> "Group":
+        """The group of the survivors, renumbered in order, which replaces this one. Every survivor calls it.
+
+        It needs a strict majority of the members that are not proven dead. With `force` it does not, and a partition
+        may then leave two groups carrying on.
+        """
+        if _tracing():
+            diversion.refuse_in_trace("shrink")
+        if not isinstance(force, bool):
+            raise InvalidArgumentError(f"force must be True or False, not {force!r:.80}")
+        group: Group = self._lineage.shrink(self._participant, force, timeout)
+        return group
+
+    def rejoin(self, *, timeout: float | None = None) -> "Group":
+        """The group of all the job's tasks, at their original ranks, which replaces this one.
+
+        Every running task calls it, and every restarted one calls `eagermesh.init()`.
+        """
+        if _tracing():
+            diversion.refuse_in_trace("rejoin")
+        group: Group = self._lineage.rejoin(self._participant, timeout)
+        return group
+
     def abort(self, reason: str = "") -> None:
         """Makes every call on this group, waiting or yet to come, raise AbortedError on every rank."""
         self._participant.abort(str(reason))
 
     def close(self) -> None:
-        """Delivers what was sent, and leaves the group. Exiting does the same."""
+        """Delivers what was sent, and leaves the group. Exiting does the same. Does nothing once it is replaced."""
         self._participant.close()
 
     def __enter__(self) -> Self:
@@ -145,7 +196,7 @@ class Group(Collectives):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._participant.close(error)
+        self._lineage.participant.close(error)  # the newest generation's
 
     def __repr__(self) -> str:
         return f"<eagermesh.Group: rank {self.rank} of {self.size}>"

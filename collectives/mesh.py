@@ -3,30 +3,26 @@
 import contextlib
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from eagermesh.collectives.algorithms.topology import Limits, Topology
 from eagermesh.collectives.engines import backend
 from eagermesh.collectives.group import Group
+from eagermesh.collectives.job import Job, SoloJob
+from eagermesh.collectives.lineage import Council, Lineage
 from eagermesh.collectives.links.arena import Arena
 from eagermesh.collectives.links.dialler import Dialler
 from eagermesh.collectives.links.endpoint import Card, Endpoint
 from eagermesh.collectives.links.linker import Lanes, Linker
 from eagermesh.collectives.links.liveness import Liveness
 from eagermesh.collectives.links.switchboard import Switchboard
+from eagermesh.collectives.member import Member as Member
 from eagermesh.collectives.monitor import Monitor
 from eagermesh.collectives.roster import Ending, Roster, aborted
 from eagermesh.collectives.seat import PartFormer, Seat
 from eagermesh.collectives.survey import Survey, survey
 from eagermesh.core.deadline import Deadline
-from eagermesh.core.errors import Error
-
-
-@dataclass(frozen=True)
-class Member:
-    task: str
-    card: Card
+from eagermesh.core.errors import Error, PeerLostError
 
 
 class Mesh:
@@ -36,19 +32,34 @@ class Mesh:
         self._switchboard = Switchboard(endpoint)
         self._dialler, self._liveness, self._limits = dialler, liveness, limits or Limits()
         self._groups: weakref.WeakSet[Group] = weakref.WeakSet()
-        self._forming: set[Roster] = set()
+        self._forming: dict[Roster, str] = {}  # with their keys
+        self.council: Council | None = None
+        self.job: Job | None = None  # the server supplies it
+        self.members: weakref.WeakKeyDictionary[Roster, Sequence[Member]] = weakref.WeakKeyDictionary()
 
     def form_group(self, key: str, members: Sequence[Member], rank: int, deadline: Deadline, timeout: float) -> Group:
         """Every member calls this with the same key, which no other group has."""
         roster = Roster(rank, [member.task for member in members])
         linker = Linker(key, [member.card for member in members], roster, self._dialler, self._switchboard)
-        self._forming.add(roster)
+        self.members[roster] = members
+        self._forming[roster] = key
         try:
             group = Group(self._take_seat(linker, deadline, partial(self._form_part, key, members, rank)), timeout)
         finally:
-            self._forming.discard(roster)
+            del self._forming[roster]
+        if self.job:
+            group._job = self.job
+        group._lineage = Lineage(group._participant, members, self.form_group, self.council)
         self._groups.add(group)
         return group
+
+    def group_of(self, key: str) -> Group:
+        return next(group for group in list(self._groups) if group._seat.key == key)
+
+    def stop_forming(self, key: str) -> None:
+        for roster, its_key in list(self._forming.items()):
+            if its_key == key:
+                roster.stop(Ending.of(PeerLostError("another rank could not connect to all of the group"), 0))
 
     def close(self) -> None:
         for roster in list(self._forming):
@@ -90,7 +101,7 @@ class Mesh:
                 resources.callback(message_lanes.close)
                 found = survey(linker, monitor, lanes, self._limits, deadline)
             except Error as error:
-                monitor.tell({"type": "ended", **Ending.of(error, 0).notice()})
+                monitor.give_up_forming(error)
                 raise
             return Seat(linker.key, roster, monitor, found, lanes, message_lanes, arena, form_part, resources.pop_all())
 
@@ -102,12 +113,19 @@ class Mesh:
         return None
 
 
-def solo_group(task: str, timeout: float) -> Group:
+def solo_group(task: str, timeout: float, job: Job | None = None) -> Group:
+    job = job or SoloJob(task)
     roster = Roster(0, [task])
     found = Survey(Topology((0,)), [0])
     resources = contextlib.ExitStack()
 
     def form_part(label: str, ranks: Sequence[int], deadline: Deadline, timeout: float) -> Group:
-        return resources.enter_context(solo_group(task, timeout))
+        return resources.enter_context(solo_group(task, timeout, job))
 
-    return Group(Seat(task, roster, Monitor(roster), found, Lanes(), Lanes(), None, form_part, resources), timeout)
+    def form_next(key: str, members: Sequence[Member], rank: int, deadline: Deadline, timeout: float) -> Group:
+        return solo_group(task, timeout, job)
+
+    group = Group(Seat(task, roster, Monitor(roster), found, Lanes(), Lanes(), None, form_part, resources), timeout)
+    group._job = job
+    group._lineage = Lineage(group._participant, [Member(task, Card("", 0, ""))], form_next, None)
+    return group

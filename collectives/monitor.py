@@ -13,8 +13,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from eagermesh.collectives.agenda import Agenda
+from eagermesh.collectives.election import Proposal
 from eagermesh.collectives.links.wire import Alarm, encode_note, is_local, local_pid, read_note
+from eagermesh.collectives.pacing import NOTICE_WAIT_SECS
 from eagermesh.collectives.roster import Ending, Roster
+from eagermesh.core.errors import Error, PeerLostError
 
 _NOTICE_SECS = 5.0
 
@@ -24,6 +27,7 @@ class Monitor:
         self.profiles: dict[int, dict[str, Any]] = {}  # what each rank said of its links
         self.agenda = Agenda(roster.rank, len(roster.tasks))
         self.listening: set[int] = set()  # the ranks that have not hung up
+        self.replacement: Proposal | None = None  # the next generation, once a peer has announced it
         self.changed = threading.Condition()
         self.on_change: Callable[[], None] = lambda: None
         self._roster = roster
@@ -56,6 +60,13 @@ class Monitor:
             for rank in list(self.listening) if ranks is None else ranks:
                 with contextlib.suppress(OSError):  # the listener hears of that
                     self._sockets[rank].sendall(data)
+
+    def give_up_forming(self, error: Error) -> None:
+        """After a loss, waits for the living to find the same cause, which this rank's going would confuse."""
+        self.tell({"type": "ended", **Ending.of(error, 0).notice()})
+        if isinstance(error, PeerLostError):
+            with self.changed:
+                self.changed.wait_for(lambda: self.listening <= set(self._roster.endings), NOTICE_WAIT_SECS)
 
     def hang_up(self, rank: int) -> None:
         """Lets a rank that is leaving go."""
@@ -139,6 +150,8 @@ class Monitor:
                 roster.endings.setdefault(rank, Ending.from_notice(notice))
             case "aborted":
                 roster.stop(Ending.from_notice(notice))
+            case "replaced":
+                self.replacement = Proposal(*(tuple(map(int, numbers)) for numbers in notice["by"]))
             case "left":
                 if notice["flushing"]:
                     roster.flushing.add(rank)

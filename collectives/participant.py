@@ -37,7 +37,7 @@ class Participant:
         self._errands = Errands("background")
         self.on_close: list[Callable[[], None]] = []
         self._lock = threading.RLock()
-        self._closing = False
+        self.closed: Ending | None = None
         forking.disable_in_child(self)
         atexit.register(self._leave_at_exit)
         # A child of multiprocessing runs these finalizers at its end, and not atexit's.
@@ -73,17 +73,22 @@ class Participant:
             self.stop(ending)
             self.seat.monitor.tell({"type": "aborted", **ending.notice()})
 
-    def close(self, failure: BaseException | None = None) -> None:
+    def close(self, failure: BaseException | None = None, replaced: Ending | None = None) -> None:
+        """A group that is `replaced` says no farewell, which would prove to its peers that this task has gone."""
         if self.standing.inherited:
             return
         with self._lock:
-            if self._closing:
+            if self.closed:
                 return
-            self._closing = True
+            self.closed = replaced or aborted("the group is closed")
         atexit.unregister(self._leave_at_exit)
         self._leave_in_child.cancel()
         try:
-            self._take_leave(failure)
+            if replaced:
+                self._roster.stopped = replaced
+                self._react()
+            else:
+                self._take_leave(failure)
         finally:
             self._named.close()
             self._errands.close()

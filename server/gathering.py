@@ -85,6 +85,10 @@ class Gathering:
     def is_waiting(self, task: str) -> bool:
         return task in self._waiting
 
+    def is_rejoining(self, task: str) -> bool:
+        seat = self._waiting.get(task)
+        return seat is not None and seat.past.held >= 0
+
     async def until_delivered(self, deadline: Deadline) -> None:
         """A host that left before a slow task had read the roster would strand it."""
         while self._undelivered and not deadline.expired:

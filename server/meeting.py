@@ -2,13 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import grpc
 
+from eagermesh.collectives.lineage import Muster
 from eagermesh.collectives.links.endpoint import Card
+from eagermesh.collectives.member import Member, fingerprint
+from eagermesh.collectives.tenure import Tenure, admit
 from eagermesh.core.addresses import split_address
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.errors import AuthError, ConfigError, DeadlineError, Error, error_from_name
@@ -28,22 +32,26 @@ LINGER_SECS = 3 * PROBE_SECS
 class Meeting:
     """One attempt to join. `cluster` is this task's belief about every task's address, which all must share."""
 
-    def __init__(self, server: Server, cluster: Mapping[str, str], deadline: Deadline) -> None:
+    def __init__(
+        self, server: Server, cluster: Mapping[str, str], tasks: Sequence[str], tenure: Tenure, deadline: Deadline
+    ) -> None:
         self._server = server
         self._description = pb.Description(task=server._task, cluster=cluster)
+        self._tasks = tasks  # of the group, in rank order
+        self._past = pb.Past(**tenure._asdict(), pid=os.getpid(), fingerprint=fingerprint(os.getpid()))
         self._deadline = deadline
         self._awaited = "the other tasks"
         self._objection: ConfigError | None = None
 
-    def attend(self, host: str, address: str) -> tuple[str, list[Card]]:
-        """The group's key, and its cards in rank order. `host` names the host in messages."""
+    def attend(self, host: str, address: str) -> Muster:
+        """`host` names the host in messages."""
         return event_loop.run(self._server._loop, self._attend(host, address))
 
-    def host(self, tasks: Mapping[str, str]) -> tuple[str, list[Card]]:
+    def host(self, tasks: Mapping[str, str]) -> Muster:
         """Attends a gathering on this task's own server."""
         return event_loop.run(self._server._loop, self._host(tasks))
 
-    async def _host(self, tasks: Mapping[str, str]) -> tuple[str, list[Card]]:
+    async def _host(self, tasks: Mapping[str, str]) -> Muster:
         service = self._server._coordination
         gathering = service.gathering = Gathering(self._description, tasks)
         probes = [
@@ -59,7 +67,7 @@ class Meeting:
             service.gathering = None
             await event_loop.cancel(*probes)
 
-    async def _attend(self, host: str, address: str) -> tuple[str, list[Card]]:
+    async def _attend(self, host: str, address: str) -> Muster:
         self._server._coordination.compare = self._compare
         asking = asyncio.create_task(self._ask_until_answered(host, address))
         try:
@@ -73,16 +81,24 @@ class Meeting:
         finally:
             self._server._coordination.compare = None
             await event_loop.cancel(asking)
-        return roster.key, [Card(card.address, card.data_port, card.incarnation) for card in roster.cards]
+        members = [
+            Member(task, Card(card.address, card.data_port, card.incarnation), _visible_pid(past))
+            for task, card, past in zip(self._tasks, roster.cards, roster.pasts, strict=True)
+        ]
+        tenures = admit([Tenure(past.held, past.admitted, past.new) for past in roster.pasts])
+        return Muster(roster.key, members, self._tasks.index(self._server._task), tenures)
 
     def _check(self) -> None:
         task, deadline = self._server._task, self._deadline
         if self._objection:
             raise self._objection
         if deadline.expired:
-            raise DeadlineError(
-                f"{task} waited {deadline.seconds:g} s for {self._awaited}; start every task, or raise startup_timeout"
-            )
+            advice = "start every task, or raise startup_timeout"
+            if self._past.held >= 0:
+                advice = (
+                    "every task must be restarted or call rejoin(); call it again, or shrink() to go on without them"
+                )
+            raise DeadlineError(f"{task} waited {deadline.seconds:g} s for {self._awaited}; {advice}")
         if deadline.report_due():
             log.warning("%s is still waiting, after %.0f s, for %s", task, deadline.elapsed, self._awaited)
 
@@ -94,7 +110,9 @@ class Meeting:
         return message
 
     async def _ask_until_answered(self, host: str, address: str) -> pb.Roster:
-        request = pb.JoinRequest(description=self._description, card=pb.Card(**asdict(self._server._card)))
+        request = pb.JoinRequest(
+            description=self._description, card=pb.Card(**asdict(self._server._card)), past=self._past
+        )
         self._awaited = f"{host} at {address} (it does not answer)"
         missing = ""
         pauses = channels.pauses()
@@ -142,6 +160,10 @@ class Meeting:
 
     def _channel(self, address: str) -> Any:
         return channels.async_channel(address, self._server._token, self._server._heartbeat_timeout)
+
+
+def _visible_pid(past: pb.Past) -> int | None:
+    return past.pid if past.fingerprint and past.fingerprint == fingerprint(past.pid) else None
 
 
 def _excuse(error: grpc.RpcError | OSError, task: str, address: str) -> str:

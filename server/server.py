@@ -16,9 +16,14 @@ from eagermesh.core.config import as_config, limit_threads
 from eagermesh.core.errors import AbortedError, ConfigError
 from eagermesh.core.site import Site
 from eagermesh.server.coordination import CoordinationService
+from eagermesh.server.eager_memory import MemoryLimit
 from eagermesh.server.eager_service import EagerService
+from eagermesh.server.elections import ElectionService
 from eagermesh.server.listener import Listener, own_ip
 from eagermesh.server.liveness import LivenessService
+from eagermesh.server.status_records import task_recorded
+from eagermesh.server.status_service import StatusService
+from eagermesh.server.store_service import StoreService
 from eagermesh.server.tunnels import Tunnels, TunnelService
 
 log = logging.getLogger("eagermesh")
@@ -41,6 +46,7 @@ class Server:
     ) -> None:
         if not isinstance(server_def, ServerDef):
             raise ConfigError(f"expected a ServerDef(cluster, job_name, task_index), not {type(server_def).__name__}")
+        self._server_def = server_def
         self._task = server_def.task
         self._address = server_def.address
         self._config = as_config(server_def.config)
@@ -125,19 +131,30 @@ class Server:
         self._dialler = Dialler(self._token, self._transport, tunnels)
         self._card = Card(join_address(host, listener.port), self._endpoint.port, self._endpoint.incarnation)
         self._mesh = Mesh(self._endpoint, self._dialler, tunnels)
+        self._elections = self._mesh.council = ElectionService(
+            self._loop, self._card.incarnation, self._token, self._heartbeat_timeout, self._mesh.stop_forming
+        )
         self._address = self._card.address
         self._site = Site(self._task)
+        self._limit = MemoryLimit(self._memory_limit) if self._memory_limit else None
         eager = EagerService(self)
         parts.callback(eager.close)
         parts.callback(self._mesh.close)
+        self._store = StoreService(self._loop, self._mesh, self._card.incarnation, self._token, self._heartbeat_timeout)
+        self._mesh.job = self._store
+        parts.callback(self._store.close)
         listener.serve(
             {
                 "eagermesh.v1.Coordination": self._coordination.add_to,
                 "eagermesh.v1.Eager": eager.add_to,
+                "eagermesh.v1.Election": self._elections.add_to,
                 "eagermesh.v1.Liveness": LivenessService(self._card.incarnation).add_to,
+                "eagermesh.v1.Status": StatusService(self, eager).add_to,
+                "eagermesh.v1.Store": self._store.add_to,
                 "eagermesh.v1.Tunnel": TunnelService(tunnels, self._endpoint).add_to,
             }
         )
+        parts.enter_context(task_recorded(self._task, self._address, self._token))
         forking.disable_in_child(self)
         atexit.register(self.stop)
         parts.callback(atexit.unregister, self.stop)
