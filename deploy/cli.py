@@ -114,7 +114,7 @@ def bench(
 def status(
     target: Annotated[
         str | None,
-        typer.Argument(metavar="[CLUSTER_FILE | HOST:PORT]", help="By default, your jobs on this machine."),
+        typer.Argument(metavar="CLUSTER_FILE | HOST:PORT", help="By default, your jobs on this machine."),
     ] = None,
     watch: Annotated[bool, typer.Option("--watch", help="Ask again every second, until Ctrl-C.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,

@@ -70,16 +70,16 @@ class StatusService(status_pb2_grpc.StatusServicer):
         for group in self._open_groups():
             participant = group._participant
             kind = "device" if group in of_devices else "part" if "+" in participant.seat.key else "job"
-            found[participant] = kind, getattr(group, "generation", 0)
+            found[participant] = kind, group.generation
             if twin := participant._named._twin:  # whose Group nobody holds
-                found[cast(Participant, twin)] = "part", getattr(group, "generation", 0)
+                found[cast(Participant, twin)] = "part", group.generation
         for participant in sorted(found, key=lambda each: (found[each][1], each.seat.key, each.seat.roster.rank)):
             yield participant, *found[participant]
 
     def _open_groups(self) -> list[Group]:
         while True:
             try:
-                return [group for group in self._mesh._groups if not group._participant._closing]
+                return [group for group in self._mesh._groups if not group._participant.closed]
             except RuntimeError:  # another thread has just formed one
                 continue
 
