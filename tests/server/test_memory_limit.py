@@ -6,6 +6,7 @@ import pytest
 
 import eagermesh as em
 from eagermesh.core.memory import checked_limit
+from tests.commands import EAGERMESH, running
 from tests.workers import T0, T1, assert_same
 
 MIB = 1 << 20
@@ -127,7 +128,7 @@ with em.Server(em.ServerDef({"w": ["127.0.0.1:0"]}, "w", 0)) as server, em.conne
         with pytest.raises(np.linalg.LinAlgError):
             em.linalg.inv(em.zeros((99, 99))).numpy()
         del held
-        print(int(em.sum(em.ones(6 << 20)[1:])))
+        print(int(em.sum(em.ones(6 << 20))))
 """
 
 
@@ -135,7 +136,22 @@ with em.Server(em.ServerDef({"w": ["127.0.0.1:0"]}, "w", 0)) as server, em.conne
 def test_the_limit_holds_without_the_native_module(monkeypatch):
     monkeypatch.setenv("EAGERMESH_MEMORY_LIMIT", "64M")
     done = subprocess.run([sys.executable, "-c", WITHOUT_THE_NATIVE_MODULE], capture_output=True, text=True)
-    assert (done.stdout, done.stderr) == (f"{(6 << 20) - 1}\n", "")
+    assert (done.stdout, done.stderr) == (f"{6 << 20}\n", "")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["up", "worker"])
+def test_the_flag(tmp_path, command):
+    path = tmp_path / "cluster.json"
+    words = ["-n", 1, "--cluster-file", path] if command == "up" else ["--cluster", path, "--job=worker", "--task=0"]
+    if command == "worker":
+        path.write_text('{"worker": ["127.0.0.1:0"]}')
+    with running(*EAGERMESH, command, *words, "--memory-limit", "16M", text=True) as process:
+        address = process.stdout.readline().split()[4]
+        with em.connect(path if command == "up" else {"worker": [address]}), pytest.raises(**REFUSED):
+            filled(17).numpy()
+        process.terminate()
+        assert process.wait() == 0
 
 
 @pytest.mark.parametrize(
