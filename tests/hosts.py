@@ -6,6 +6,7 @@ pipe from the test, so even a test that is killed leaves nothing.
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 
@@ -16,15 +17,21 @@ from tests.processes import start_tasks
 GRPC_PORT = 7000
 
 
-def require(kind, *programs):
-    """Skips where namespaces of this kind cannot be made, unless TESTS_NEED_NAMESPACES forbids that."""
+def obstacle(kind, *programs):
+    """Why namespaces of this kind cannot be made, if they cannot. TESTS_NEED_NAMESPACES makes that a failure."""
     if missing := [program for program in ("unshare", *programs) if not shutil.which(program)]:
-        reason = f"{', '.join(missing)} must be installed"
+        reason = f"no {kind} namespaces: {', '.join(missing)} must be installed"
     elif (trial := subprocess.run(["unshare", f"--{kind}", "true"], capture_output=True, text=True)).returncode:
-        reason = trial.stderr.strip()
+        reason = f"no {kind} namespaces: {trial.stderr.strip()}"
     else:
-        return
-    (pytest.fail if os.environ.get("TESTS_NEED_NAMESPACES") else pytest.skip)(f"no {kind} namespaces: {reason}")
+        return None
+    assert not os.environ.get("TESTS_NEED_NAMESPACES"), reason
+    return reason
+
+
+def require(kind, *programs):
+    if reason := obstacle(kind, *programs):
+        pytest.skip(reason)
 
 
 class Namespace:
@@ -37,7 +44,8 @@ class Namespace:
 
     def run(self, program, *lines):
         script = {"ip": ["-batch", "-"], "nft": ["--file", "-"]}[program]
-        subprocess.run([*self.prefix, program, *script], input="\n".join(lines) + "\n", text=True, check=True)
+        command, text = [*self.prefix, program, *script], "\n".join(lines) + "\n"
+        return subprocess.run(command, input=text, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
 class Hosts:
@@ -67,15 +75,42 @@ class Hosts:
             f"add rule inet firewall input iifname eth0 tcp flags == syn tcp dport != {ports} drop",
         )
 
+    def partition(self, side):
+        """Silently drops all that passes between these hosts and the rest."""
+        for host in range(len(self.ips)):
+            strangers = ", ".join(ip for other, ip in enumerate(self.ips) if (other in side) != (host in side))
+            self.run(
+                host,
+                "nft",
+                "add table inet partition",
+                "add chain inet partition input { type filter hook input priority 0; }",
+                f"add rule inet partition input ip saddr {{ {strangers} }} counter drop",
+            )
+
+    def heal(self):
+        """Ends the partition, and returns how many packets it dropped."""
+        dropped = 0
+        for namespace in self._namespaces:
+            dropped += int(re.search(r"packets (\d+)", namespace.run("nft", "list table inet partition"))[1])
+            namespace.run("nft", "delete table inet partition")
+        return dropped
+
+    def prefix(self, host):
+        """A command that execs its arguments on that host."""
+        return self._namespaces[host].prefix
+
+    def meeting_point(self, host):
+        return f"{self.ips[host]}:{GRPC_PORT}"
+
     def start(self, function, placement, *args, env=None):
         """`placement` gives each rank's host. The ranks meet at rank 0, unless `env(rank)` says otherwise."""
-        meeting = {"EAGERMESH_LAUNCHED": "", "EAGERMESH_RENDEZVOUS": f"{self.ips[placement[0]]}:{GRPC_PORT}"}
+        meeting = {"EAGERMESH_LAUNCHED": "", "EAGERMESH_RENDEZVOUS": self.meeting_point(placement[0])}
         return start_tasks(
             function,
             len(placement),
             *args,
             env=lambda rank: meeting | (env(rank) if env else {}),
-            prefix=lambda rank: self._namespaces[placement[rank]].prefix,
+            prefix=lambda rank: self.prefix(placement[rank]),
         )
 
 

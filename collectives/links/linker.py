@@ -4,6 +4,7 @@ import contextlib
 import logging
 import select
 import socket
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,9 +15,9 @@ from eagermesh.collectives.links.arena import Arena
 from eagermesh.collectives.links.dialler import Dialler
 from eagermesh.collectives.links.endpoint import HANDSHAKE_SECS, Card
 from eagermesh.collectives.links.sharing import Shared, share
-from eagermesh.collectives.links.wire import TunnelSocket, is_local
-from eagermesh.collectives.pacing import TICK_SECS
-from eagermesh.collectives.roster import Roster
+from eagermesh.collectives.links.wire import TunnelSocket, encode_note, is_local
+from eagermesh.collectives.pacing import NOTICE_WAIT_SECS, TICK_SECS
+from eagermesh.collectives.roster import Ending, Roster
 from eagermesh.core import forking
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.errors import ConfigError, DeadlineError, Error, PeerLostError
@@ -74,17 +75,22 @@ class Linker:
         dialler = self.dialler if local else self.dialler.over_the_network()
         opened: dict[int, socket.socket] = {}
         with contextlib.ExitStack() as failing:
-            for peer in sorted(peers):
-                if peer < rank:
-                    dialler.scout(self.cards[peer:rank], deadline)
-                    with self._blaming(peer):
-                        sock = dialler.dial(self.cards[peer], switchboard.SERVICE, deadline, label=labels[peer])
-                    opened[peer] = failing.enter_context(sock)
-                while peer not in opened:
-                    if taken := self.switchboard.take(labels[peer], TICK_SECS):
-                        opened[peer] = failing.enter_context(taken)
-                    elif late := [each for each in labels.keys() - opened if not self.switchboard.has(labels[each])]:
-                        self.check(late, deadline, self.roster.refusal(TITLE))
+            try:
+                for peer in sorted(peers):
+                    if peer < rank:
+                        dialler.scout(self.cards[peer:rank], deadline)
+                        with self._blaming(peer):
+                            sock = dialler.dial(self.cards[peer], switchboard.SERVICE, deadline, label=labels[peer])
+                        opened[peer] = failing.enter_context(sock)
+                    while peer not in opened:
+                        if taken := self.switchboard.take(labels[peer], TICK_SECS):
+                            opened[peer] = failing.enter_context(taken)
+                        elif late := [one for one in labels.keys() - opened if not self.switchboard.has(labels[one])]:
+                            self.check(late, deadline, self.roster.refusal(TITLE))
+            except PeerLostError as error:
+                if purpose == "notices":
+                    self._spread(error, labels, opened)
+                raise
             failing.pop_all()
         return opened
 
@@ -107,6 +113,28 @@ class Linker:
                 lanes.transports[peer] = "grpc" if isinstance(sock, TunnelSocket) else "tcp"
             failing.pop_all()
         return lanes
+
+    def _spread(self, error: PeerLostError, labels: dict[int, str], opened: dict[int, socket.socket]) -> None:
+        """Tells the living of a loss and waits for their word, so that none takes this rank's going for another."""
+        deadline, note = Deadline(NOTICE_WAIT_SECS), encode_note({"type": "ended", **Ending.of(error, 0).notice()})
+        with contextlib.ExitStack() as cleanup:
+            told = []
+            for peer in sorted(labels.keys() - error.ranks):
+                with contextlib.suppress(OSError, Error):
+                    sock = opened.get(peer) or cleanup.enter_context(self._link_late(peer, labels[peer], deadline))
+                    sock.sendall(note)
+                    told.append(sock)
+            for sock in told:
+                poller = select.poll()
+                poller.register(sock, select.POLLIN)
+                poller.poll(deadline.remaining() * 1000)
+
+    def _link_late(self, peer: int, label: str, deadline: Deadline) -> socket.socket:
+        if peer < self.roster.rank:
+            return self.dialler.dial(self.cards[peer], switchboard.SERVICE, deadline, label=label)
+        if taken := self.switchboard.take(label, deadline.remaining()):
+            return taken
+        raise TimeoutError
 
     def _share(
         self, lanes: Lanes, peer: int, sock: socket.socket, neighbours: int, arena: Arena | None, deadline: Deadline
@@ -138,5 +166,8 @@ class Linker:
         except (ConnectionError, TimeoutError) as error:
             if isinstance(error, DeadlineError) or (isinstance(error, PeerLostError) and error.ranks):
                 raise
+            patience = Deadline(NOTICE_WAIT_SECS)  # the peer may have given up on account of another
+            while not (self.roster.endings or self.roster.stopped or patience.expired):
+                time.sleep(TICK_SECS)
             lost = PeerLostError(f"{TITLE} failed: {self.roster.name([peer])} was lost: {error}", [peer])
             raise self.roster.refusal(TITLE) or lost from error

@@ -1,0 +1,89 @@
+"""What must be true of a job's record. Tasks check their results themselves, and the job notices a hang."""
+
+SILENCE = "stopped answering"
+
+
+def is_false_alarm(episode):
+    """Whether a busy machine kept a healthy task silent for the heartbeat timeout, which is then rightly given up."""
+    return any(
+        SILENCE in event.error and not set(event.lost) <= _may_blame(episode, event.task)
+        for event in _of(episode.events, "lost")
+    )
+
+
+def check_episode(episode, size):
+    """Those that lost someone named the right task, and went on without it if and only if they could."""
+    struck = {*episode.killed, *episode.cut_off}
+    losses = _of(episode.events, "lost")
+    for event in losses:
+        # The others have left a woken task's group by the time it looks, so it has lost them.
+        assert event.lost and set(event.lost) <= _may_blame(episode, event.task), (
+            f"wrong blame: task {event.task} named tasks {event.lost} after a {episode.kind} of {sorted(struck)}"
+        )
+    for settled in _of(episode.events, "settled"):
+        first_struck = set(episode.killed[:1]) if episode.kind == "kill during rejoin" else struck
+        others = [task for task in range(size) if task not in first_struck]
+        unaware = set(others) - {event.task for event in losses}
+        assert not unaware, f"the {episode.kind} raised no PeerLostError on tasks {sorted(unaware)}"
+        expected = others if episode.can_shrink else []
+        assert settled.working == expected, f"tasks {settled.working} went on after a {episode.kind}, not {expected}"
+
+
+def check_generations(events):
+    """Members agree on their group, and the groups that did any work form one line of descent."""
+    groups, dead, pids = {}, set(), {}
+    for event in _of(events, "formed"):
+        first = groups.setdefault(event.key, event)
+        for fact in ("generation", "members", "joined"):
+            assert getattr(event, fact) == getattr(first, fact), f"members disagree on {fact}: {first} and {event}"
+        assert event.members == sorted(event.members) and event.members[event.rank] == event.task, (
+            f"ranks are out of order: {event}"
+        )
+        pids[event.key, event.task] = event.pid
+    worked = list(dict.fromkeys(event.key for event in sorted(_of(events, "reduced"), key=lambda event: event.time)))
+    generations = [groups[key].generation for key in worked]
+    assert generations == sorted(set(generations)), f"two groups carried on: generations {generations} did work"
+    parents = [groups[key].parent for key in worked if groups[key].how == "shrink"]
+    assert len(parents) == len(set(parents)), "two groups carried on from one"
+    for event in sorted(events, key=lambda event: event.time):
+        if event.kind == "killed":
+            dead.add(event.pid)
+        elif event.kind == "formed" and event.how == "shrink":
+            # A member that never reported the parent may have been killed before it could.
+            living = [
+                task
+                for task in groups[event.parent].members
+                if (event.parent, task) in pids and pids[event.parent, task] not in dead
+            ]
+            assert 2 * len(event.members) > len(living), f"a minority of tasks {living} carried on: {event}"
+            assert not event.joined, f"a shrunken group has new ranks: {event}"
+
+
+def check_leftovers(events):
+    for event in _of(events, "closed"):
+        assert not event.left, f"task {event.task} left behind {event.left}"
+
+
+def times_after_kill(episode):
+    """Seconds from a lone kill until every survivor had its error, and until each had finished a new all-reduce."""
+    (killed,) = _of(episode.events, "killed")
+    losses = _of(episode.events, "lost")
+    next_reduced = [
+        next(
+            event.time
+            for event in _of(episode.events, "reduced")
+            if event.task == loss.task and event.generation > loss.generation
+        )
+        for loss in losses
+    ]
+    return max(loss.time for loss in losses) - killed.time, max(next_reduced) - killed.time
+
+
+def _may_blame(episode, task):
+    if task in episode.cut_off:
+        return {event.task for event in _of(episode.events, "began")} - set(episode.cut_off)
+    return {*episode.killed, *episode.cut_off}
+
+
+def _of(events, kind):
+    return [event for event in events if event.kind == kind]
