@@ -2,48 +2,44 @@
 
 import contextlib
 import logging
-import queue
+import select
 import socket
 import threading
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple, TypeAlias
+from functools import partial
+from typing import Any, TypeAlias
 
 from eagermesh.client.devices import next_id
+from eagermesh.client.op_sender import Sender, Upload, flush_all, if_free
 from eagermesh.collectives.engines import backend
 from eagermesh.collectives.futures import Errands
+from eagermesh.collectives.links.wire import Alarm
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.dtypes import Array
-from eagermesh.core.errors import DeadlineError, PeerLostError
-from eagermesh.server.eager_protocol import INLINE_BYTES, POOL_IDLE_SECS, Failure, read_frame, send_frame, widen
+from eagermesh.core.errors import DeadlineError, InvalidArgumentError, PeerLostError
+from eagermesh.server.eager_protocol import HEADER, INLINE_BYTES, Failure, parse_body, read_frame, widen
 from eagermesh.server.eager_transfers import hang_up
 
 log = logging.getLogger("eagermesh")
 
-MAX_BATCH_INSTRUCTIONS = 256
-_OPS_BETWEEN_PAUSES = 64
+# A batch leaves after this many ops, and a quarter of those since the last wait: soon enough to keep the worker busy.
+_FIRST_BATCH_OPS = 6
+_MOST_BATCH_OPS = 64
+_OWN_WAIT_MS = 20
+_OWN_ANSWER_BYTES = 1 << 14
 
-Instruction: TypeAlias = tuple[Any, ...]
 Reply: TypeAlias = Future[Any]  # its result may be a Failure
 
 
-class _Upload(NamedTuple):
-    tensor_id: int
-    array: Array
-    sent: int | None  # the request to answer once the array is no longer needed
-
-
 class OpStream:
-    """Callers only append to a queue, so neither Ctrl-C nor a finalizer can tear a frame.
-
-    One thread sends whatever has gathered there as a batch, and another reads the answers.
-    """
+    """Callers and finalizers append to a queue. One thread sees that it is sent, and another reads the answers."""
 
     def __init__(self, task: str, sock: socket.socket, timeout: float) -> None:
         self.failure: Failure | None = None
-        self.outbox: queue.SimpleQueue[Instruction | weakref.ref[Any] | None] = queue.SimpleQueue()
+        self._sender = Sender(sock, lambda number: self._answer(number, None))
+        self.outbox = self._sender.outbox
         self.errands = Errands("results")
         self._task = task
         self._sock = sock
@@ -53,10 +49,15 @@ class OpStream:
         self._mark: Reply | None = None
         self._lock = threading.Lock()
         self._unanswered: dict[int, tuple[Reply, object]] = {}
-        self._ids_to_drop: dict[weakref.ref[Any], int] = {}
+        self._since_wait, self._next_batch = 0, _FIRST_BATCH_OPS
+        self._reading = threading.Lock()
+        self._alarm, self._summons, self._arrival = Alarm(), select.poll(), select.poll()
+        self._summons.register(self._alarm, select.POLLIN)
+        self._summons.register(sock, getattr(select, "POLLRDHUP", select.POLLHUP))
+        self._arrival.register(sock, select.POLLIN)
         self._threads = [
             threading.Thread(target=self._pump, args=(step,), name=f"eagermesh-{name}", daemon=True)
-            for name, step in [("sender", self._send_batch), ("receiver", self._receive_answer)]
+            for name, step in [("sender", self._sender.step), ("receiver", self._receive_answers)]
         ]
         for thread in self._threads:
             thread.start()
@@ -64,19 +65,35 @@ class OpStream:
     def drop_with(self, holder: object, held_id: int) -> None:
         """Frees the id on the worker when the holder is collected."""
         # No Python code runs in this finalizer, where it would swallow a KeyboardInterrupt.
-        self._ids_to_drop[weakref.ref(holder, self.outbox.put)] = held_id
+        self._sender.ids_to_drop[weakref.ref(holder, self.outbox.put)] = held_id
 
     def request(self, kind: str, *arguments: object, keep: object = None) -> Reply:
         """`keep` stays alive until the answer comes."""
         number, reply = self._expect(keep)
         self.outbox.put((kind, number, *arguments))
+        self._alarm.ring()
         return reply
+
+    def ask(self, kind: str, tensor_id: int, call: str) -> Any:
+        """Requests and waits, if it can without waking either thread."""
+        number, reply = self._expect(None)
+        try:
+            self.outbox.put((kind, number, tensor_id))
+            flush_all()
+            with contextlib.suppress(OSError, InvalidArgumentError):  # the thread finds out too
+                if_free(self._reading, partial(self._read_own_answer, number))
+        finally:
+            if not reply.done():
+                self._alarm.ring()
+        return self.wait(reply, call)
 
     def admit(self, work: int, cap: int) -> None:
         """Waits while too much is in flight. A mark follows each half of the cap, and the one before it is awaited."""
         self._unmarked += work
-        if not self._unmarked % _OPS_BETWEEN_PAUSES:
-            time.sleep(0)  # or the sender would get the GIL only every 5 ms, and the worker would idle meanwhile
+        self._since_wait += 1
+        if self._since_wait >= self._next_batch:
+            self._next_batch = self._since_wait + min(_FIRST_BATCH_OPS + self._since_wait // 4, _MOST_BATCH_OPS)
+            self._sender.flush()
         if 2 * self._unmarked > cap:
             earlier, self._mark, self._unmarked = self._mark, self.request("mark"), work
             if awaited := earlier if cap > 1 else self._mark:
@@ -89,10 +106,10 @@ class OpStream:
     def upload(self, tensor_id: int, array: Array, *, borrowed: bool) -> None:
         if borrowed and array.nbytes > INLINE_BYTES:
             number, sent = self._expect(None)
-            self.outbox.put(_Upload(tensor_id, array, number))
+            self.outbox.put(Upload(tensor_id, array, number))
             self.wait(sent, "an upload")
         else:
-            self.outbox.put(_Upload(tensor_id, array.copy() if borrowed else array, None))
+            self.outbox.put(Upload(tensor_id, array.copy() if borrowed else array, None))
 
     def wait(self, reply: Reply, call: str) -> Any:
         outcome = self.outcome(reply, call)
@@ -101,6 +118,10 @@ class OpStream:
         return outcome
 
     def outcome(self, reply: Reply, call: str) -> Any:
+        self._since_wait, self._next_batch = 0, _FIRST_BATCH_OPS
+        if reply.done():
+            return reply.result()
+        flush_all()
         deadline = Deadline(self._timeout)
         while True:
             with contextlib.suppress(TimeoutError):
@@ -123,6 +144,7 @@ class OpStream:
             unanswered, self._unanswered = self._unanswered, {}
         hang_up(self._sock)
         self.outbox.put(None)
+        self._alarm.ring()
         for reply, _ in unanswered.values():
             reply.set_result(failure)
 
@@ -134,9 +156,8 @@ class OpStream:
         self.errands.close()
         self._sock.close()
         backend.release_pool()
-        self._ids_to_drop.clear()
-        while not self.outbox.empty():
-            self.outbox.get()
+        self._alarm.close()
+        self._sender.close()
 
     def _expect(self, keep: object) -> tuple[int, Reply]:
         number, reply = next_id(), Reply()
@@ -161,40 +182,27 @@ class OpStream:
         except Exception as error:
             self.lose(error)
 
-    def _send_batch(self) -> None:
-        batch: list[Instruction] = []
-        uploads: list[_Upload] = []
-        room = INLINE_BYTES
-        item = self._first_item()
-        while item is not None:
-            if type(item) is tuple:
-                batch.append(item)
-            elif isinstance(item, _Upload):
-                batch.append(("put", item.tensor_id))
-                uploads.append(item)
-                room -= item.array.nbytes
-            elif isinstance(item, weakref.ref):
-                batch.append(("drop", self._ids_to_drop.pop(item, 0)))
-            if self.outbox.empty() or len(batch) == MAX_BATCH_INSTRUCTIONS or room < 0:
-                self._send(batch, uploads)
-                return
-            item = self.outbox.get()
+    def _receive_answers(self) -> None:
+        """Sleeps until it is called or the worker hangs up, so that a caller may read its own answer meanwhile."""
+        has_hung_up = any(descriptor != self._alarm.fileno() for descriptor, _ in self._summons.poll())
+        self._alarm.reset()
+        with self._reading:
+            while has_hung_up or self._unanswered:
+                self._hear(*read_frame(self._sock))
 
-    def _first_item(self) -> Instruction | weakref.ref[Any] | None:
-        try:
-            return self.outbox.get(timeout=POOL_IDLE_SECS)
-        except queue.Empty:
-            backend.release_pool()
-            return self.outbox.get()
+    def _read_own_answer(self, number: int) -> None:
+        """Only if it comes soon, next and whole: one call then takes it, which Ctrl-C cannot tear."""
+        if self._arrival.poll(_OWN_WAIT_MS):
+            seen = self._sock.recv(_OWN_ANSWER_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+            if seen.startswith(b"[[%d," % number, HEADER.size):
+                text_size, payload_size = HEADER.unpack_from(seen)
+                if (size := HEADER.size + text_size + payload_size) <= len(seen):
+                    answer = parse_body(seen[HEADER.size : size], text_size)
+                    self._sock.recv(size, socket.MSG_WAITALL)
+                    self._hear(*answer)
 
-    def _send(self, batch: list[Instruction], uploads: Sequence[_Upload]) -> None:
-        send_frame(self._sock, batch, [upload.array for upload in uploads])
-        for upload in uploads:
-            if upload.sent:
-                self._answer(upload.sent, None)
-
-    def _receive_answer(self) -> None:
-        (number, failure, value), arrays = read_frame(self._sock)
+    def _hear(self, message: Any, arrays: Sequence[Array | Failure]) -> None:
+        number, failure, value = message
         if number is None:
             self.fail(Failure(*failure))
         else:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from eagermesh.client import executors
 from eagermesh.client.devices import Device, Handle, Operand
 from eagermesh.client.lease import Lease
+from eagermesh.client.op_sender import flush_all
 from eagermesh.client.op_stream import OpStream, Reply
 from eagermesh.client.origins import origin
 from eagermesh.collectives.futures import CallFuture
@@ -161,7 +162,7 @@ class RemoteDevice(Device):
         if handle.array is not None:  # the mirror in this process saves a fetch, and outlives the worker
             return handle.array.copy()
         stream = self.open().stream
-        array: Array = stream.wait(stream.request("fetch", handle.id), "a fetch")
+        array: Array = stream.ask("fetch", handle.id, "a fetch")
         return array
 
     def _read_later(self, handle: Handle) -> CallFuture:
@@ -177,6 +178,7 @@ class RemoteDevice(Device):
         stream = self.open().stream
         # Not on the thread that reads answers, where a callback that waited for one would stop them all.
         stream.request("fetch", handle.id).add_done_callback(lambda reply: stream.errands.add(partial(deliver, reply)))
+        flush_all()
         return future
 
     def _settle(self, handle: Handle) -> Spec:
@@ -191,8 +193,7 @@ class RemoteDevice(Device):
         return {"layout": described["layout"], "strides": tuple(described["strides"]), "bytes": described["bytes"]}
 
     def _describe(self, handle: Handle) -> Any:
-        stream = self.open().stream
-        return stream.wait(stream.request("describe", handle.id), "an op")
+        return self.open().stream.ask("describe", handle.id, "an op")
 
     def _mirror(self, stream: OpStream, handle: Handle) -> None:
         home, pull = handle.device, None

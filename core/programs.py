@@ -16,6 +16,7 @@ import numpy as np
 
 from eagermesh.core.errors import Error, InvalidArgumentError, ResourceExhaustedError, error_from_name, error_name
 from eagermesh.core.graph import COND, WHILE
+from eagermesh.core.memory import reason_for
 from eagermesh.core.ops import Op, refusal
 from eagermesh.core.ops_attrs import decode_scalar
 from eagermesh.core.ops_state import TRACEABLE_EFFECTS
@@ -89,7 +90,10 @@ class Program:
                     results = [_IN_PLACE[step.name](*operands, out=operands[step.reuses])]
                 else:
                     results = start(step.op, site, operands, step.attrs)
-                _store(values, step.outputs, results)
+                if len(step.outputs) == 1:
+                    (values[step.outputs[0]],) = results
+                else:
+                    _store(values, step.outputs, results)
             except Exception as error:
                 raise _in_step(error, step) from None
             del results, operands
@@ -166,20 +170,21 @@ def _may_take(operands: Sequence[Any], index: int) -> bool:
     """With C order all round, a new result would have this array's layout, on which later sums' rounding depends."""
     if _holders(operands, index) != _ONLY_THE_LIST or type(x := operands[index]) is not np.ndarray:
         return False
-    arrays = [each for each in operands if type(each) is np.ndarray]
-    return (
-        x.nbytes >= _WORTH_REUSING_BYTES
-        and x.dtype.kind == "f"
-        and x.flags.owndata
-        and x.flags.writeable
-        and all(array.flags.c_contiguous and array.dtype == x.dtype for array in arrays)
-        and not any(type(each) is complex for each in operands)
-        and np.broadcast(*arrays).shape == x.shape
-    )
+    if x.nbytes < _WORTH_REUSING_BYTES or x.dtype.kind != "f" or not x.flags.owndata or not x.flags.writeable:
+        return False
+    for each in operands:
+        if type(each) is not np.ndarray:
+            fits = type(each) is not complex
+        else:
+            trailing = x.shape[x.ndim - each.ndim :]
+            fits = each.dtype == x.dtype and each.flags.c_contiguous and each.shape == trailing
+        if not fits:
+            return False
+    return True
 
 
 def _in_step(cause: Exception, step: _Step) -> Error:
-    message = f"its {step.name}, from {step.origin}: {cause}"
+    message = f"its {step.name}, from {step.origin}: {reason_for(cause)}"
     if isinstance(cause, MemoryError):
         return ResourceExhaustedError(message)
     if isinstance(cause, Error) and not isinstance(cause, InvalidArgumentError):

@@ -28,7 +28,7 @@ class Captured(NamedTuple):
 
 class Results(NamedTuple):
     structure: nests.Structure
-    # For a tensor, a handle that is made as it is, or Ellipsis if that is plainly. For anything else, itself in a list.
+    # For a tensor, a handle that is made as it is. For anything else, itself in a list.
     leaves: Sequence[Any]
     # The position and model of each argument that is changed, as by `x += 1`. Their values are the last outputs.
     rebound: Sequence[tuple[int, Handle]] = ()
@@ -88,9 +88,7 @@ class ConcreteFunction:
             leaves = [leaf for handle in arguments for leaf in tracing.leaves_of(handle)]
             outputs = iter(self._executable.run([*leaves, *self._captured.handles]))
         results = [
-            leaf[0]
-            if type(leaf) is list
-            else Tensor(next(outputs) if leaf is ... else tracing.assembled(leaf, outputs.__next__))
+            leaf[0] if type(leaf) is list else Tensor(tracing.assembled(leaf, outputs.__next__))
             for leaf in self._results.leaves
         ]
         for position, model in self._results.rebound:

@@ -18,6 +18,7 @@ class Stage:
     nodes: list[Node] = field(default_factory=list)
     inputs: list[Edge] = field(default_factory=list)
     outputs: list[Edge] = field(default_factory=list)
+    is_awaited: bool = False  # the client issues no later stage until this one has run
 
     def as_flow(self) -> Dataflow:
         """For people to read: each input from another task is a transfer."""
@@ -63,7 +64,11 @@ def partition(flow: Dataflow) -> list[Stage]:
             stages.append(Stage(task))
         place_of[node] = latest[kind]
         stages[latest[kind]].nodes.append(node)
+        for earlier in (stages[place_of[x]] for x in node.after if x.op not in (PLACEHOLDER, CONSTANT)):
+            # No value crosses a control edge, so only the client can hold one task back for another.
+            earlier.is_awaited |= CLIENT != earlier.task != task != CLIENT
         if any(each.is_awaited for each in _with_bodies(node)):
+            stages[latest[kind]].is_awaited = True
             last_awaited = max(last_awaited, latest[kind])
     wanted = set(flow.outputs)
     for stage in reversed(stages):

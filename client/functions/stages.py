@@ -62,7 +62,6 @@ class _TaskPart(_Part):
         self._sending = threading.Lock()
         every = list(Dataflow(stage.nodes, [], []).walk())
         self._home = next(home for node in every if node.entry or node in stage.nodes for home in node.homes)
-        self._is_awaited = any(node.is_awaited for node in every)
         self._results = [(LAZY if edge.spec.shape is None else edge.spec, edge.home) for edge in stage.outputs]
 
     def run(self, values: dict[Edge, Handle], find: Finder) -> None:
@@ -74,7 +73,7 @@ class _TaskPart(_Part):
                 if stream not in self._ids:
                     self._ids[stream] = self._library.send(stream, self._described, self)
             *outputs, end = device.call(self._name, self._ids[stream], inputs, results)
-            if self._is_awaited or executors.is_synchronous():
+            if self.stage.is_awaited or executors.is_synchronous():
                 end.wait()
         elif isinstance(device, LocalDevice):
             arrays = self._run_here(device, inputs)

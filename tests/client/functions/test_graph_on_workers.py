@@ -87,3 +87,17 @@ def test_a_replaced_worker_gets_the_nodes_again():
         own.restart(0)
         context.update_server_def(own)
         assert_same(graph.run(y, [(x, -A)]), -A * A)
+
+
+def test_a_control_edge_holds_one_task_back_for_another(ctx):
+    first, second = em.Variable(0, device=T0), em.Variable(0, device=T1)
+    graph = em.Graph()
+    with graph:
+        exponent = graph.placeholder((2,), "int64", device=T0)
+        earlier = first.assign(em.sum(exponent**exponent))
+        with graph.control_dependencies([earlier]):
+            later = second.assign_add(1)
+    assert int(graph.run(later, [(exponent, np.array([2, 3]))])) == 1
+    with pytest.raises(em.InvalidArgumentError, match="negative"):
+        graph.run(later, [(exponent, np.array([2, -3]))])
+    assert (int(first), int(second)) == (31, 1)
