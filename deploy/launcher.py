@@ -72,6 +72,7 @@ class _Supervisor:
         self._rendezvous = rendezvous
         self._signals = signals
         self._out, self._err = screens
+        self._has_warned = False
 
     def watch(self) -> _Verdict:
         """Returns when all tasks have exited, or the rest should stop."""
@@ -114,15 +115,22 @@ class _Supervisor:
         self._tasks.wait_until(lambda: bool(self._signals.received) or cause_has_exited(), SLOW_EXIT_SECS)
 
     def _vain_wait(self) -> _Verdict | None:
-        """init() needs every rank, so it cannot return once a rank is gone for good."""
+        """init() and rejoin() need every rank, so they cannot return once a rank is gone for good."""
         tasks = self._tasks
-        waiting, gone = self._rendezvous.waiting & tasks.running, tasks.latest.keys() - tasks.running
-        if not waiting or not gone:
+        gone = tasks.latest.keys() - tasks.running
+        if not gone:
+            return None
+        waiting, rejoining = self._rendezvous.waiting & tasks.running, self._rendezvous.rejoining & tasks.running
+        # A script may give rejoin() a timeout and then shrink, so this is no reason to stop it.
+        if rejoining and not self._has_warned:
+            tasks.announce(f"rank {min(rejoining)} waits in rejoin() for rank {min(gone)}, which will not come back")
+            self._has_warned = True
+        if not (joining := waiting - rejoining):
             return None
         if failed := [tasks.latest[rank] for rank in sorted(gone) if tasks.latest[rank].returncode]:
-            tasks.announce(f"rank {min(waiting)} waits in em.init() for rank {failed[0].rank}; stopping the job")
+            tasks.announce(f"rank {min(joining)} waits in em.init() for rank {failed[0].rank}; stopping the job")
             return partial(endings.after_failure, failed)
-        if restarted := {rank for rank in waiting if tasks.latest[rank].restarts}:
+        if restarted := {rank for rank in joining if tasks.latest[rank].restarts}:
             if waiting != tasks.running:
                 return None  # Survivors that went on without it may finish their work.
             tasks.announce(f"rank {min(restarted)} cannot rejoin, as rank {min(gone)} has finished; stopping it")
@@ -130,6 +138,6 @@ class _Supervisor:
         return partial(
             Ending,
             1,
-            f"rank {min(gone)} exited without joining, while rank {min(waiting)} waits for it; "
+            f"rank {min(gone)} exited without joining, while rank {min(joining)} waits for it; "
             "every task must call em.init(), or none",
         )

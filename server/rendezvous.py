@@ -54,6 +54,11 @@ class RendezvousHost:
         """The ranks that are in init() or rejoin() now, waiting for the rest."""
         return {rank for rank, task in enumerate(self._gathering.tasks) if self._gathering.is_waiting(task)}
 
+    @property
+    def rejoining(self) -> set[int]:
+        """Those of the waiting ranks that are in rejoin()."""
+        return {rank for rank, task in enumerate(self._gathering.tasks) if self._gathering.is_rejoining(task)}
+
     def declare_dead(self, rank: int) -> None:
         """Gives the launcher's word that the process which last held this rank has exited. Call it before a restart."""
         if incarnation := self._gathering.holders.pop(task_name(JOB, rank), None):
