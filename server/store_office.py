@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from eagermesh.collectives.mesh import Member
 from eagermesh.collectives.roster import Roster
 from eagermesh.collectives.task_states import state_of
-from eagermesh.core.addresses import is_loopback, split_address
 from eagermesh.core.deadline import Deadline
 from eagermesh.protos import store_pb2 as pb
 from eagermesh.server import event_loop
@@ -37,14 +36,21 @@ class Office:
     """Belongs to the loop."""
 
     def __init__(
-        self, generation: int, members: Sequence[Member], roster: Roster, replica: Replica, links: Links, news: Signal
+        self,
+        generation: int,
+        members: Sequence[Member],
+        roster: Roster,
+        replica: Replica,
+        links: Links,
+        news: Signal,
+        is_dead: Callable[[Member], bool],
     ) -> None:
         self.generation, self.members, self.roster = generation, members, roster
         self.is_excluded = False
         self.gone: set[int] = set()  # ranks that will certainly never answer anyone again
         self.failures: dict[int, str] = {}  # why the last request to a rank failed
         self.slow: set[int] = set()  # ranks that have yet to answer an overdue request
-        self._replica, self._links, self._news = replica, links, news
+        self._replica, self._links, self._news, self._is_dead = replica, links, news, is_dead
         self._ranks = frozenset(range(len(members)))
         self._leader: Leader | None = None
         self._couriers: dict[int, asyncio.Task[None]] = {}
@@ -69,7 +75,9 @@ class Office:
             reply = await self._links.ask(card, request)
         except ConnectionError as error:
             self.failures[rank] = str(error)
-            if "Connection refused" in str(error) and self._refusal_is_proof(rank):
+            # A task answers for a moment after it says that it leaves, and a firewall may refuse for one that lives.
+            has_left = state_of(self.roster, rank).state in ("left", "failed")
+            if (has_left and "Connection refused" in str(error)) or self._is_dead(self.members[rank]):
                 self.gone.add(rank)
             return pb.StoreReply(status=pb.StoreReply.TRY_AGAIN)
         self.failures.pop(rank, None)
@@ -102,11 +110,6 @@ class Office:
 
     async def close(self) -> None:
         await event_loop.cancel(*self._couriers.values())
-
-    def _refusal_is_proof(self, rank: int) -> bool:
-        """A firewall between machines may refuse connections to a task that lives."""
-        host, own_host = (split_address(self.members[each].card.address)[0] for each in (rank, self.roster.rank))
-        return host == own_host or is_loopback(host) or state_of(self.roster, rank).state in ("left", "failed")
 
     async def _confirm(self, leader: Leader, ticket: int, needs_everyone: Callable[[], bool]) -> bool:
         patience = Deadline(STRAGGLER_SECS)

@@ -57,9 +57,16 @@ class StoreService(store_pb2_grpc.StoreServicer):
 
     def adopt(self, key: str, members: Sequence[Member], rank: int, deadline: Deadline) -> None:
         """Moves the store to a new generation, whose group has formed under this key, and copies it to every member."""
+        assert self._mesh.council
         group = self._mesh.group_of(key)
         office = Office(
-            getattr(group, "generation", 0), members, group._seat.roster, self._replica, self._links, self._news
+            group.generation,
+            members,
+            group._seat.roster,
+            self._replica,
+            self._links,
+            self._news,
+            self._mesh.council.is_dead,
         )
         is_newcomer = office.generation > 0 and self._office is None
         self._earlier_states = {
