@@ -33,7 +33,6 @@ Code = grpc.StatusCode
 def server(caplog, monkeypatch):
     crashes = []
     monkeypatch.setattr(threading, "excepthook", crashes.append)
-    monkeypatch.setattr(listener, "HANDSHAKE_SECS", 2.0)
     with server_at(token=TOKEN) as server:
         yield server
         assert_serves(server)
@@ -96,8 +95,9 @@ def test_a_trickle_does_not_extend_the_time_for_a_handshake(server, monkeypatch)
 
 
 @pytest.mark.slow
-def test_a_silent_grpc_connection_is_closed(server):
-    with socket.create_connection(split_address(server.address), 20) as sock:
+def test_a_silent_grpc_connection_is_closed(monkeypatch):
+    monkeypatch.setattr(listener, "HANDSHAKE_SECS", 2.0)
+    with server_at(token=TOKEN) as server, socket.create_connection(split_address(server.address), 20) as sock:
         assert struct.pack(">HI", 3, listener.MAX_CALLS_OF_A_CONNECTION) in until_closed(sock)  # an HTTP/2 setting
 
 
