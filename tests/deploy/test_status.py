@@ -19,6 +19,7 @@ from eagermesh.deploy.status_asking import Answer
 from eagermesh.deploy.status_diagnosis import diagnose, narrow_waits
 from eagermesh.deploy.status_views import JobStatus, as_text
 from eagermesh.protos import status_pb2 as pb
+from tests.certificates import Authority, as_flags
 from tests.commands import EAGERMESH, LIMIT_SECS, finished, has_ended, running, write_script
 
 TASKS = [f"/job:worker/replica:0/task:{index}" for index in range(4)]
@@ -84,9 +85,7 @@ def test_a_worker_shows_its_tensors_and_its_blocked_op(server, tmp_path, look):
         held = em.asarray(np.arange(125.0))
         context.sync()
         (task,) = look(path)["tasks"]
-        assert task["contexts"] == [
-            {"id": ANY, "connected": True, "tensors": 1, "bytes": 1000, "blocked_ops": 0}
-        ]
+        assert task["contexts"] == [{"id": ANY, "connected": True, "tensors": 1, "bytes": 1000, "blocked_ops": 0}]
         assert (task["task"], task["address"], task["pid"]) == (TASKS[0], server.address, os.getpid())
         assert held.size * 8 < task["memory"]["resident_bytes"] <= task["memory"]["peak_bytes"]
         assert list(task) == [
@@ -101,6 +100,19 @@ def test_a_worker_shows_its_tensors_and_its_blocked_op(server, tmp_path, look):
         assert (wait["kind"], wait["source"].rpartition(":")[0]) == ("op", __file__)
         assert "dequeue" in wait["call"]
         assert list(wait) == ["kind", "call", "secs", "background", "source", "group", "number", "waits_for"]
+
+
+def test_a_parallel_devices_group_is_listed_for_each_rank_that_a_worker_holds(server, tmp_path, look):
+    path = cluster_file(tmp_path, server.address)
+    with em.connect(path):
+        pair = em.ParallelDevice(["/job:worker/task:0"] * 2)
+        pair.unpack(pair.all_reduce(pair.pack([em.asarray(1.0), em.asarray(2.0)])))[0].numpy()
+        (task,) = look(path)["tasks"]
+        assert [(group["kind"], group["rank"]) for group in task["groups"]] == [("device", 0), ("device", 1)]
+        assert list(task["groups"][0]) == [
+            *("id", "kind", "generation", "rank", "size", "collectives_begun", "ended", "peers")
+        ]
+        assert task["rank"] is None
 
 
 def test_tasks_that_do_not_reply_are_marked(server, tmp_path, look):
@@ -236,3 +248,45 @@ def test_several_jobs_are_listed(tmp_path, records):
             up.terminate()
             up.wait(LIMIT_SECS)
     assert not list(records.iterdir())
+
+
+@pytest.mark.slow
+def test_a_shrink_and_a_restarted_task_are_followed(tmp_path, look):
+    gate = tmp_path / "gate"
+    with launched(
+        tmp_path,
+        3,
+        "world = em.init()",
+        f"while rank and not world.generation and not os.path.exists({str(gate)!r}): time.sleep(0.05)",
+        "if not world.generation: os._exit(1) if rank == 2 else world.shrink().rejoin().recv(2)",
+        "time.sleep(600)",
+        options=["--on-failure", "restart"],
+    ):
+        before = look(until=says("rank 0 waits in shrink at train.py:4 for ranks 1-2, which are at train.py:3"))
+        gate.touch()
+        after = look(
+            until=says("ranks 0-1 wait in recv(src=2, tag=0) at train.py:4 for rank 2, which is at train.py:5")
+        )
+        kept = [old["pid"] == new["pid"] for old, new in zip(before["tasks"], after["tasks"], strict=True)]
+        assert kept == [True, True, False]
+
+
+@pytest.mark.slow
+def test_tls_and_watching_on_a_terminal(tmp_path):
+    flags, path = as_flags(Authority(tmp_path).issue(mutual=True)), tmp_path / "cluster.json"
+    with running(*EAGERMESH, "up", "-n", 1, "--cluster-file", path, *flags) as up:
+        assert up.stdout.readline()
+        plain = finished(*EAGERMESH, "status", path, "--timeout", 20)
+        assert (plain.returncode, b"uses TLS" in plain.stdout) == (3, True)
+        ours, theirs = os.openpty()
+        environment = os.environ | {"TERM": "xterm", "COLUMNS": "100", "LINES": "30"}
+        with (
+            open(ours, "rb", buffering=0) as screen,
+            open(theirs, "wb") as terminal,
+            running(*EAGERMESH, "status", "--watch", *flags, stdout=terminal, env=environment) as watcher,
+        ):
+            shown = b""
+            while shown.count(b"every task replied") < 2:
+                shown += screen.read(4096)
+            watcher.send_signal(signal.SIGINT)
+            assert b"Traceback" not in watcher.communicate(timeout=LIMIT_SECS)[1]
