@@ -178,10 +178,10 @@ def _describe(election: Election) -> str:
 
 
 def _encode(stance: Stance) -> pb.Stance:
-    fields = stance._asdict()
-    return pb.Stance(
-        **{name: value._asdict() if isinstance(value, Proposal) else value for name, value in fields.items()}
-    )
+    fields: dict[str, Any] = {
+        name: value._asdict() if isinstance(value, Proposal) else value for name, value in stance._asdict().items()
+    }
+    return pb.Stance(**fields)
 
 
 def _decode(stance: pb.Stance) -> Stance:
