@@ -15,7 +15,11 @@ import numpy as np
 
 _NAME = b"mem_handler"
 _SET_HANDLER, _DEFAULT_HANDLER = 304, 306  # places in the table of NumPy's C API
-_ARGUMENTS = {"malloc": [c_size_t], "calloc": [c_size_t, c_size_t], "realloc": [c_void_p, c_size_t]}
+_ARGUMENTS: dict[str, list[Any]] = {
+    "malloc": [c_size_t],
+    "calloc": [c_size_t, c_size_t],
+    "realloc": [c_void_p, c_size_t],
+}
 
 
 class _Hooks(ctypes.Structure):
@@ -54,7 +58,7 @@ class _Budget:
         return max(0, tracemalloc.get_traced_memory()[0] - self._baseline)
 
     def _gate(self, name: str, address: int) -> Any:
-        signature = (c_void_p, c_void_p, *_ARGUMENTS[name])
+        signature: tuple[Any, ...] = (c_void_p, c_void_p, *_ARGUMENTS[name])
         standard = PYFUNCTYPE(*signature)(address)
 
         def gate(*arguments: Any) -> Any:

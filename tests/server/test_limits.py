@@ -2,6 +2,7 @@
 
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from eagermesh.server import (
 )
 from eagermesh.server.eager_protocol import OP_STREAM, PULLS, read_frame, send_frame
 from tests.frames import dialled, frame
+from tests.processes import wait_until
 from tests.workers import T0, T1, assert_same
 
 SLOT = ["op", "slot", "", [], [1], "", 0]
@@ -83,6 +85,38 @@ def test_a_client_that_outruns_the_worker_gets_no_error(server, monkeypatch):
     monkeypatch.setattr(eager_intake, "MAX_QUEUED_BYTES", 1000)
     with em.connect({"worker": [server.address]}), em.device(T0):
         assert int(sum(em.asarray(np.full(500, i)) for i in range(200))[7]) == 19900
+
+
+def test_a_client_with_many_parked_ops_waits_and_gets_no_error(server, monkeypatch):
+    monkeypatch.setattr(eager_parking, "PAUSE_AT_PARKED", 20)
+    monkeypatch.setattr(eager_parking, "MAX_PARKED", 200)
+    jobs, held_back = {"worker": [server.address]}, threading.Event()
+    once_there_is_room = eager_parking.Parking.once_there_is_room
+
+    def watched(parking, then):
+        once_there_is_room(parking, then)
+        if parking._held_back:
+            held_back.set()
+
+    def block():
+        with executor:
+            return int(gate.dequeue())
+
+    def unblock():
+        was_held_back = held_back.wait(30)
+        gate.enqueue(1)
+        return was_held_back
+
+    monkeypatch.setattr(eager_parking.Parking, "once_there_is_room", watched)
+    with em.connect(jobs), ThreadPoolExecutor() as pool:
+        total, one = em.Variable(0, device=T0), em.asarray(1, device=T0)
+        gate, executor = em.FIFOQueue(1, shared_name="gate", device=T0), em.Executor(max_in_flight=16)
+        blocked, unblocked = pool.submit(block), pool.submit(unblock)
+        wait_until(lambda: "gate" in server._site.shared and server._site.shared["gate"]._takers)
+        with executor:
+            for _ in range(500):
+                total.assign_add(one)
+            assert (int(total.numpy()), blocked.result(), unblocked.result()) == (500, 1, True)
 
 
 def test_a_mark_waits_while_too_many_ops_are_parked(server, monkeypatch):
