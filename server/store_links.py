@@ -63,7 +63,8 @@ class Links:
             opened = await asyncio.shield(link.opened)
             if isinstance(opened, str):
                 raise ConnectionError(opened)
-            return await _call(*opened, request)
+            channel, metadata = opened
+            return await _call(channel, metadata, request)
         except ConnectionError:
             link.broken.set()
             raise

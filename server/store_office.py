@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 
 from eagermesh.collectives.mesh import Member
-from eagermesh.collectives.roster import Roster
+from eagermesh.collectives.seat import Seat
 from eagermesh.collectives.task_states import state_of
 from eagermesh.core.deadline import Deadline
 from eagermesh.protos import store_pb2 as pb
@@ -39,21 +39,28 @@ class Office:
         self,
         generation: int,
         members: Sequence[Member],
-        roster: Roster,
+        seat: Seat,
         replica: Replica,
         links: Links,
         news: Signal,
         is_dead: Callable[[Member], bool],
     ) -> None:
-        self.generation, self.members, self.roster = generation, members, roster
-        self.is_excluded = False
+        self.generation, self.members, self.roster = generation, members, seat.roster
         self.gone: set[int] = set()  # ranks that will certainly never answer anyone again
         self.failures: dict[int, str] = {}  # why the last request to a rank failed
         self.slow: set[int] = set()  # ranks that have yet to answer an overdue request
         self._replica, self._links, self._news, self._is_dead = replica, links, news, is_dead
         self._ranks = frozenset(range(len(members)))
+        self._monitor = seat.monitor
+        self._was_turned_away = self._closed = False
         self._leader: Leader | None = None
         self._couriers: dict[int, asyncio.Task[None]] = {}
+
+    @property
+    def is_excluded(self) -> bool:
+        """Whether a later generation has formed without this task."""
+        successor = self._monitor.replacement
+        return self._was_turned_away or (successor is not None and self.roster.rank not in successor.ranks)
 
     @property
     def unreachable(self) -> set[int]:
@@ -84,7 +91,7 @@ class Office:
         self.slow.discard(rank)
         if reply.status == pb.StoreReply.RESTARTED:
             self.gone.add(rank)
-        self.is_excluded |= reply.status == pb.StoreReply.EXCLUDED
+        self._was_turned_away |= reply.status == pb.StoreReply.EXCLUDED
         return reply
 
     async def lead(self, command: pb.StoreCommand) -> pb.StoreResult | None:
@@ -109,11 +116,12 @@ class Office:
         return {rank for rank, courier in self._couriers.items() if not courier.done()} - self.unreachable
 
     async def close(self) -> None:
+        self._closed = True
         await event_loop.cancel(*self._couriers.values())
 
     async def _confirm(self, leader: Leader, ticket: int, needs_everyone: Callable[[], bool]) -> bool:
         patience = Deadline(STRAGGLER_SECS)
-        while not (leader.is_deposed or self.is_excluded):
+        while not (leader.is_deposed or self.is_excluded or self._closed):
             confirmers = leader.confirmers(ticket)
             for rank in self._ranks - confirmers - self.gone:
                 if rank not in self._couriers or self._couriers[rank].done():

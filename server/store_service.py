@@ -62,7 +62,7 @@ class StoreService(store_pb2_grpc.StoreServicer):
         office = Office(
             group.generation,
             members,
-            group._seat.roster,
+            group._seat,
             self._replica,
             self._links,
             self._news,

@@ -127,3 +127,73 @@ def test_only_the_majority_side_of_a_partition_acknowledges():
         )
         kept = ["after/1", "after/2", "before/0", "before/1", "before/2"]
         assert tasks.results() == [(1, 2), kept, kept]
+
+
+def die_one_by_one():
+    world = em.init()
+    while world.size > 1:
+        world.store.set(f"{world.generation}/{world.rank}", world.tasks[world.rank])
+        with contextlib.suppress(em.PeerLostError):  # rank 0 may finish it, and die, first
+            world.barrier()
+        if world.rank == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+        world = world.shrink()
+    return world.store.list(), states(world)
+
+
+def test_the_contents_outlast_every_shrink():
+    with start_tasks(die_one_by_one, 3) as tasks:
+        found, known = tasks.result(2)
+    assert {key: task[-1] for key, task in found.items()} == {
+        "0/0": "0",
+        "0/1": "1",
+        "0/2": "2",
+        "1/0": "1",
+        "1/1": "2",
+    }
+    assert known == ["lost", "lost", "connected"]
+
+
+def be_left_out():
+    world = em.init()
+    pid = world.broadcast_object(os.getpid())
+    world.store.set(f"before/{world.rank}", world.rank)
+    if world.rank == 0:
+        world.store.get("before/1")
+        world.store.get("before/2")
+        os.kill(pid, signal.SIGSTOP)
+        with pytest.raises(em.PeerLostError, match="without this one"):
+            world.store.set("stale", 1)
+    else:
+        wait_until(lambda: states(world)[0] == "lost")
+        world = world.shrink()
+        world.store.set(f"after/{world.rank}", world.rank)
+        world.barrier()
+        os.kill(pid, signal.SIGCONT)
+    world = world.rejoin()
+    return list(world.store.list())
+
+
+def test_a_task_that_was_left_out_is_refused_until_it_rejoins():
+    with start_tasks(be_left_out, 3, env={"EAGERMESH_HEARTBEAT_TIMEOUT": "4"}) as tasks:
+        assert tasks.results() == [["after/0", "after/1", "before/0", "before/1", "before/2"]] * 3
+
+
+def restart_in_turn():
+    """Rank 0 starts again, and then holds the only copy."""
+    world = em.init()
+    if world.rank == 1:
+        world.store.set("kept", 31)
+    world.barrier()
+    if world.rank == 1:
+        world.rejoin()
+        os.kill(os.getpid(), signal.SIGKILL)
+    world.close()
+    world = em.init()
+    wait_until(lambda: states(world)[1] == "lost")
+    return world.generation, world.store.try_get("kept")
+
+
+def test_a_restarted_task_gets_the_contents_before_rejoin_returns():
+    with start_tasks(restart_in_turn, 2) as tasks:
+        assert tasks.result(0) == (1, 31)
