@@ -5,8 +5,10 @@ INSTALLED := $(VENV)/.installed
 NATIVE := $(VENV)/.native
 LAYERS := protos core collectives server client deploy
 TREE := build/tree
+FAULTS ?= 200
+SEED ?= 1
 
-.PHONY: setup test test-slow demo bench lint protos protos-check
+.PHONY: setup test test-slow chaos fuzz demo bench lint protos protos-check
 
 # The native module is for Linux only.
 setup: $(INSTALLED) $(if $(filter Linux,$(shell uname)),$(NATIVE))
@@ -31,6 +33,14 @@ test: setup
 
 test-slow: setup
 	$(BIN)/python -m pytest -m slow
+
+# Kills, freezes and partitions real processes. Partitions need the right to make network namespaces.
+chaos: setup
+	$(BIN)/python -m tests.chaos --faults $(FAULTS) --seed $(SEED)
+
+# Builds a copy of the native module with ASan and UBSan.
+fuzz: setup
+	$(BIN)/python -m tests.fuzz
 
 demo: setup
 	$(BIN)/eagermesh run -n 4 examples/data_parallel.py
