@@ -66,6 +66,7 @@ class Job:
             prefix, meeting = [], self._rendezvous.environment(task)
         env = {name: value for name, value in os.environ.items() if not name.startswith("EAGERMESH_")} | {
             "OPENBLAS_NUM_THREADS": "1",
+            "PYTHONDONTWRITEBYTECODE": "",  # or most of a restart goes on compiling
             "CHAOS_JOB": str(self._folder),
             "EAGERMESH_TRANSPORT": layout.transport,
             "EAGERMESH_HEARTBEAT_TIMEOUT": str(layout.heartbeat),

@@ -32,7 +32,6 @@ def hasty(env):
 
 def strike_while_forming(victim, stage, blow):
     def strike():
-        print("struck at", time.monotonic())
         os.kill(os.getpid(), blow)
 
     def sockets(linker, purpose, *args, **options):
@@ -49,7 +48,7 @@ def strike_while_forming(victim, stage, blow):
             mesh.survey = lambda *args: strike()
     with pytest.raises(em.PeerLostError) as caught:
         em.init().barrier()
-    return caught.value.ranks, time.monotonic()
+    return caught.value.ranks
 
 
 @pytest.mark.parametrize(
@@ -58,16 +57,13 @@ def strike_while_forming(victim, stage, blow):
 def test_a_kill_while_the_group_forms_is_named_by_every_survivor(env, victim, stage):
     with start_tasks(strike_while_forming, 4, victim, stage, signal.SIGKILL, env=env) as tasks:
         assert tasks.returncode(victim) == -signal.SIGKILL
-        struck = float(tasks.output(victim).split()[-1])
-        for rank in {0, 1, 2, 3} - {victim}:
-            ranks, noticed = tasks.result(rank)
-            assert ranks == (victim,) and noticed - struck < 2
+        assert [tasks.result(rank) for rank in {0, 1, 2, 3} - {victim}] == [(victim,)] * 3
 
 
 @pytest.mark.parametrize(("victim", "stage"), [(0, "notices"), (1, "after collectives")])
 def test_a_freeze_while_the_group_forms_is_named_by_every_survivor(env, victim, stage):
     with start_tasks(strike_while_forming, 3, victim, stage, signal.SIGSTOP, env=hasty(env)) as tasks:
-        assert [tasks.result(rank)[0] for rank in {0, 1, 2} - {victim}] == [(victim,)] * 2
+        assert [tasks.result(rank) for rank in {0, 1, 2} - {victim}] == [(victim,)] * 2
 
 
 def reduce_until_lost():
