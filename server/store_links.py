@@ -74,6 +74,7 @@ class Links:
 
     async def close(self) -> None:
         await event_loop.cancel(*self._holders)
+        self._links.clear()  # gRPC keeps its thread for as long as any channel is referred to
 
     async def _hold(self, peer: Card, link: _Link) -> None:
         try:
