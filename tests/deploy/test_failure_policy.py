@@ -100,6 +100,7 @@ def test_a_job_that_continues_fails_if_a_survivor_does_not_cope(run):
     assert verdict(result).startswith("rank 1 failed first")
 
 
+@pytest.mark.slow
 def test_a_job_that_continues_fails_without_a_survivor(run):
     assert run(2, "sys.exit(7)", *CONTINUE).returncode == 7
 

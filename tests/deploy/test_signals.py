@@ -74,6 +74,7 @@ def test_a_forwarded_signal_that_kills_ends_the_job_and_nohup_is_obeyed(tmp_path
         assert b"starting it again" not in launcher.stderr.read()
 
 
+@pytest.mark.slow
 def test_tasks_share_the_launchers_session_but_not_its_process_group(tmp_path):
     result = finished(*job_command(tmp_path, 2, "print(os.getsid(0), os.getpgrp())"))
     sessions, groups = zip(*(map(int, line.split()) for (line,) in by_rank(result.stdout).values()), strict=True)
@@ -81,6 +82,7 @@ def test_tasks_share_the_launchers_session_but_not_its_process_group(tmp_path):
     assert len({os.getpgrp(), *groups}) == 3
 
 
+@pytest.mark.slow
 def test_rank_0_reads_the_terminal_and_ctrl_c_reaches_each_task_once(tmp_path):
     source = """
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
