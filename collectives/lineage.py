@@ -49,6 +49,7 @@ class Election:
     members: Sequence[Member]
     rank: int
     stranded: bool = False  # the generation failed to form here, so its other members need not keep trying
+    elected: bool = False  # it came of a shrink, and not of a meeting
     voter: Voter = field(init=False)
 
     def __post_init__(self) -> None:
@@ -96,7 +97,7 @@ class Lineage:
                 ranks = self._elect(past, force, deadline)
                 key = hashlib.sha256(f"{past.key} {ranks}".encode()).hexdigest()[:32]
                 members, rank = [past.members[each] for each in ranks], ranks.index(past.rank)
-                self._election = Election(key, members, rank, stranded=True)
+                self._election = Election(key, members, rank, stranded=True, elected=True)
                 generation = self.tenure.admitted + 1
                 self.tenure = self.tenure._replace(admitted=generation)
                 try:
@@ -171,6 +172,11 @@ class Lineage:
         election, seat, is_dead = self._election, self.participant.seat, self._council.is_dead
         voter, unread = election.voter, set[int]()
         if not election.stranded:
+            if self.tenure.held > 0 and not election.elected and (meeting := sorted(seat.monitor.unformed)):
+                raise AbortedError(
+                    f"shrink failed on rank {election.rank}: a task was lost as this generation formed, and the "
+                    f"meeting for the next has been opened by {election.name(meeting)}; call rejoin()"
+                )
             # In this order, so that a member's last words count before its death does.
             unread, departures = set(seat.monitor.listening), dict(seat.roster.departures)
             if seat.monitor.replacement:

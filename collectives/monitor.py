@@ -27,6 +27,7 @@ class Monitor:
         self.profiles: dict[int, dict[str, Any]] = {}  # what each rank said of its links
         self.agenda = Agenda(roster.rank, len(roster.tasks))
         self.listening: set[int] = set()  # the ranks that have not hung up
+        self.unformed: set[int] = set()  # the ranks on which the group failed to form
         self.replacement: Proposal | None = None  # the next generation, once a peer has announced it
         self.changed = threading.Condition()
         self.on_change: Callable[[], None] = lambda: None
@@ -63,7 +64,7 @@ class Monitor:
 
     def give_up_forming(self, error: Error) -> None:
         """After a loss, waits for the living to find the same cause, which this rank's going would confuse."""
-        self.tell({"type": "ended", **Ending.of(error, 0).notice()})
+        self.tell({"type": "ended", "unformed": True, **Ending.of(error, 0).notice()})
         if isinstance(error, PeerLostError):
             with self.changed:
                 self.changed.wait_for(lambda: self.listening <= set(self._roster.endings), NOTICE_WAIT_SECS)
@@ -147,6 +148,8 @@ class Monitor:
             case "next":
                 self.agenda.order.append(str(notice["name"]))
             case "ended":
+                if notice.get("unformed"):
+                    self.unformed.add(rank)
                 roster.endings.setdefault(rank, Ending.from_notice(notice))
             case "aborted":
                 roster.stop(Ending.from_notice(notice))

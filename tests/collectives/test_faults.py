@@ -185,3 +185,26 @@ def test_abort_wakes_every_kind_of_waiter(env, tmp_path):
         assert [(type(error), "aborted the group: bad batch" in str(error)) for error in errors] == [
             (em.AbortedError, True)
         ] * 8, errors
+
+
+def shrink_a_generation_that_formed_on_some_ranks_only():
+    def survey_and_fail(*args):
+        mesh.survey = survey
+        survey(*args)
+        raise em.PeerLostError("a rank died before its last word to this one", [2])
+
+    world = em.init()
+    if world.rank == 1:
+        survey, mesh.survey = mesh.survey, survey_and_fail
+    else:
+        world = world.rejoin()
+        with pytest.raises(em.PeerLostError):
+            world.barrier()
+        with pytest.raises(em.AbortedError, match=r"rank 1 .*call rejoin\(\)"):
+            world.shrink()
+    world = world.rejoin()
+    return world.generation, world.all_reduce(world.rank)
+
+
+def test_shrink_does_not_wait_for_a_rank_that_is_still_rejoining():
+    assert run_tasks(shrink_a_generation_that_formed_on_some_ranks_only, 3) == [(2, 3)] * 3
