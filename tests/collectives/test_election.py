@@ -114,11 +114,15 @@ def test_without_proofs_of_death_there_is_one_decision(seeds):
 @pytest.mark.parametrize("seeds", SEEDS)
 def test_at_most_one_group_carries_on_whoever_dies(seeds):
     for seed in seeds:
-        simulation = Simulation(3 + seed % 5, seed)
-        simulation.partition(range(len(simulation.voters) // 2 * (seed % 2)))
-        for _ in range(4):
-            simulation.stir(150, ["partition", "link", "timeout", "death", "death"])
+        size = 4 + seed % 4
+        simulation = Simulation(size, seed)
+        chance = simulation.random
+        simulation.partition(chance.sample(range(size), (size - 1) // 2))
+        for _ in range(size - 2):
+            simulation.stir(chance.randrange(10 * size * size), ["link", "timeout"] * (seed % 3))
             assert len(simulation.carrying_on()) <= 1, seed
+            have_voted = [voter for voter in simulation.living if voter.stance.accepted]
+            simulation.kill(chance.choice(have_voted or simulation.living).rank)
 
 
 @pytest.mark.parametrize("seeds", SEEDS)
