@@ -59,13 +59,13 @@ def decode(data: Array, make_tensor: TensorFactory) -> Any:
     def read(size: int) -> memoryview:
         nonlocal rest
         if not 0 <= size <= len(rest):
-            raise InvalidArgumentError("a peer sent a malformed object")
+            raise ValueError("it is cut short")
         part, rest = rest[:size], rest[size:]
         return part
 
     def untagged(tagged: Any) -> Any:
         match tagged:
-            case ["array", flavour, code, shape]:
+            case ["array", flavour, code, [*shape]] if all(type(length) is int for length in shape):
                 dtype = dtype_from_code(code)
                 array = np.frombuffer(read(math.prod(shape) * dtype.itemsize), dtype).reshape(shape).copy()
                 return Flavour(flavour).restore(array, make_tensor)
@@ -80,6 +80,11 @@ def decode(data: Array, make_tensor: TensorFactory) -> Any:
                 return _BINARIES[name](read(size))
             case [name, *items]:
                 return _COLLECTIONS[name](map(untagged, items))
+            case list() | dict():
+                raise ValueError("a value has no tag")
         return tagged
 
-    return untagged(json.loads(bytes(read(*_LENGTH.unpack(read(_LENGTH.size))))))
+    try:
+        return untagged(json.loads(bytes(read(*_LENGTH.unpack(read(_LENGTH.size))))))
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        raise InvalidArgumentError(f"a peer sent a malformed object: {error!r:.200}") from error

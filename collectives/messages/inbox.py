@@ -186,7 +186,11 @@ class Inbox:
                     return memory
                 if not self._matcher.admits(source, envelope):
                     return None
-            return backend.empty(envelope.shape, envelope.dtype)
+            try:
+                return backend.empty(envelope.shape, envelope.dtype)
+            except MemoryError:
+                self._refuse(source, envelope)
+                return None
 
         # Taken before reading: whatever a rank sent before it departed is then found first.
         gone = set(self._roster.departures) - self._roster.flushing
@@ -215,6 +219,16 @@ class Inbox:
         seconds = min(request.deadline.remaining(TICK_SECS) for request in requests)
         backend.await_readable(lanes, self._alarm.fileno(), seconds)
         self._alarm.reset()
+
+    def _refuse(self, source: int, envelope: Envelope) -> None:
+        """The message stays in its lane, so nothing behind it can be received either."""
+        cause = (
+            f"there is no memory for the next message from rank {source}, which has tag {envelope.tag!r}, shape "
+            f"{envelope.shape} and dtype {envelope.dtype}; free some memory, or receive it with out="
+        )
+        with self._lock:
+            for request in [request for request in self._matcher.waiting if source in request.sources]:
+                self.fail(request, ResourceExhaustedError(f"{request.title} failed: {cause}"))
 
     def _obstacle(self, request: Request, gone: set[int], active: set[int]) -> Exception | None:
         roster, deadline = self._roster, request.deadline

@@ -7,6 +7,7 @@ import math
 import numbers
 import operator
 import struct
+import sys
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -65,7 +66,7 @@ class Envelope(NamedTuple):
         _, ndim, _, kind, tag_bytes = FIXED.unpack(fixed.data)
         if kind == _FAREWELL_TAG:
             raise ConnectionError("it sent its last message")
-        if ndim > _MOST_AXES or tag_bytes > LONGEST_TAG:
+        if kind > _FAREWELL_TAG or ndim > _MOST_AXES or tag_bytes > LONGEST_TAG:
             raise ConnectionError("it sent a malformed message")
         return int(tag_bytes + 8 * ndim)
 
@@ -75,9 +76,12 @@ class Envelope(NamedTuple):
         raw, shape = rest[:tag_bytes].tobytes(), struct.unpack_from(f"<{ndim}Q", rest.data, tag_bytes)
         try:
             tag = raw.decode(errors="surrogatepass") if kind == _TEXT_TAG else struct.unpack("<q", raw)[0]
-            return cls(tag, dtype_from_code(dtype), shape, Flavour(flavour))
+            envelope = cls(tag, dtype_from_code(dtype), shape, Flavour(flavour))
         except (ValueError, struct.error) as error:
             raise ConnectionError("it sent a malformed message") from error
+        if math.prod(filter(None, shape)) * envelope.dtype.itemsize > sys.maxsize:  # no array has this shape
+            raise ConnectionError("it sent a malformed message")
+        return envelope
 
 
 class Transfer:

@@ -47,10 +47,11 @@ static inline int64_t now(void)
     return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
 }
 
-/* An exact ndarray whose bytes are its values in order. */
+/* An exact ndarray whose bytes are its values in order, and not pointers to them. */
 static inline bool is_packed(PyObject *object)
 {
-    return PyArray_CheckExact(object) && PyArray_ISCARRAY_RO((PyArrayObject *)object);
+    PyArrayObject *array = (PyArrayObject *)object;
+    return PyArray_CheckExact(object) && PyArray_ISCARRAY_RO(array) && !PyDataType_REFCHK(PyArray_DESCR(array));
 }
 
 /* The code of an array's dtype, or -1. */
@@ -101,13 +102,13 @@ static inline bool takes_arguments(const char *function, Py_ssize_t given, Py_ss
     return given == wanted;
 }
 
-/* copy.c. The two spans lie apart. */
+/* copy.c. The two spans may overlap. */
 void copy_long(char *to, const char *from, size_t size);
 
 static inline void copy(char *to, const char *from, size_t size)
 {
     if (size < 1024)
-        memcpy(to, from, size);
+        memmove(to, from, size);
     else
         copy_long(to, from, size);
 }

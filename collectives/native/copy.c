@@ -16,6 +16,10 @@ VECTORISED static void copy_vectors(Vector *to, const Vector *from, size_t lines
 
 void copy_long(char *to, const char *from, size_t size)
 {
+    if ((uintptr_t)to - (uintptr_t)from < size || (uintptr_t)from - (uintptr_t)to < size) {
+        memmove(to, from, size);
+        return;
+    }
     size_t lead = -(uintptr_t)to % 64, lines = (size - lead) / 64;
     memcpy(to, from, 64);
     copy_vectors((Vector *)(to + lead), (const Vector *)(from + lead), lines);

@@ -156,6 +156,7 @@ Outcome perform(Engine *engine, Call *call, PyObject *timeout, bool continues)
 
 PyObject *list_records(Engine *engine)
 {
+    int collects = PyGC_Disable(); /* a finalizer could stop the engine, which frees the records */
     PyObject *records = PyList_New(engine->size);
     for (int rank = 0; records && rank < engine->size; rank++) {
         Header *header = header_of(engine, rank);
@@ -167,6 +168,8 @@ PyObject *list_records(Engine *engine)
         else
             Py_CLEAR(records);
     }
+    if (collects)
+        PyGC_Enable();
     return records;
 }
 

@@ -198,6 +198,11 @@ static char *map_whole(int descriptor, size_t *size)
 {
     struct stat status;
     char *start = MAP_FAILED;
+    int seals = fcntl(descriptor, F_GET_SEALS);
+    if (seals < 0 || !(seals & F_SEAL_SHRINK)) { /* touching a page that a peer had cut off would be fatal */
+        PyErr_SetString(PyExc_OSError, "the file is not shared memory that is sealed against shrinking");
+        return NULL;
+    }
     if (fstat(descriptor, &status) == 0)
         start = mmap(NULL, status.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
     if (start == MAP_FAILED) {

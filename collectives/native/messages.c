@@ -105,12 +105,13 @@ static PyObject *read_plain_message(Lane *lane, const Header *wanted, PyObject *
         return NULL;
     PyArray_Descr *dtype = dtypes[header.dtype];
     npy_intp shape[NPY_MAXDIMS];
-    size_t size = PyDataType_ELSIZE(dtype);
+    size_t size = PyDataType_ELSIZE(dtype), extent = size; /* NumPy limits even an empty array's other axes */
     for (int axis = 0; axis < header.ndim; axis++) {
         uint64_t length;
         memcpy(&length, header.tag_then_shape + header.tag_bytes + axis * sizeof length, sizeof length);
-        if (length > LONGEST_PULL_AT_ONCE || (size *= shape[axis] = length) > LONGEST_PULL_AT_ONCE)
+        if (length > LONGEST_PULL_AT_ONCE || (extent *= length ? length : 1) > LONGEST_PULL_AT_ONCE)
             return NULL;
+        size *= shape[axis] = length;
     }
     if (out != Py_None && !can_hold(out, dtype->type_num, header.ndim, shape))
         return NULL;
@@ -200,6 +201,8 @@ static void move_parts(Lane *lane, const struct iovec *parts, int count, size_t 
     }
 }
 
+static int64_t at_most_a_second(double seconds) { return seconds > 0 ? (seconds < 1 ? seconds : 1) * 1e9 : 0; }
+
 /* (parts, done, patience): moves bytes until all have gone, nothing has for `patience` seconds, or a tick is over.
  * The count is kept in `done`, an array of one int64, so that no interrupt can lose it. Returns whether all went. */
 static PyObject *transfer(Lane *lane, PyObject *args, short event)
@@ -221,7 +224,7 @@ static PyObject *transfer(Lane *lane, PyObject *args, short event)
         total += parts[part].iov_len;
     }
     size_t *done = PyArray_DATA((PyArrayObject *)progress), before = *done;
-    int64_t nanoseconds = patience > 0 ? (patience < 1 ? patience : 1) * 1e9 : 0;
+    int64_t nanoseconds = at_most_a_second(patience);
     if (!lane->closed) {
         lane->users++;
         PyThreadState *thread = nanoseconds > LONGEST_WAIT_WITH_GIL || total - before > LONGEST_AT_ONCE
@@ -264,7 +267,7 @@ PyObject *await_readable(PyObject *module, PyObject *args)
         }
     }
     Py_BEGIN_ALLOW_THREADS
-    sleep_on(needs, count, (struct pollfd *)(needs + given + 1), alarm, (seconds < 1 ? seconds : 1) * 1e9);
+    sleep_on(needs, count, (struct pollfd *)(needs + given + 1), alarm, at_most_a_second(seconds));
     Py_END_ALLOW_THREADS
     for (int i = 0; i < count; i++)
         lane_unpin(needs[i].lane);

@@ -48,7 +48,7 @@ static Offer *next_offer(Lane *lane)
 
 static bool take_piece(Lane *lane, Offer *offer, uint64_t taken, char *into, size_t size)
 {
-    struct iovec here = {into, size}, there = {(char *)(uintptr_t)offer->address + taken, size};
+    struct iovec here = {into, size}, there = {(char *)(uintptr_t)(offer->address + taken), size};
     bool pulled = lane->pid && process_vm_readv(lane->pid, &here, 1, &there, 1, 0) == (ssize_t)size &&
                   writer_lives(lane);
     uint64_t next = pulled ? taken + size : taken | WITHDRAWN | UNREACHABLE;

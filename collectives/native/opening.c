@@ -136,6 +136,8 @@ static int read_leg(Engine *engine, Leg *leg, PyObject *description, int *known,
 {
     PyObject *ranks;
     int sends, ends_round;
+    if (!PyTuple_Check(description))
+        return PyErr_Format(PyExc_TypeError, "a leg of the opening is a tuple"), -1;
     if (!PyArg_ParseTuple(description, "piO!p", &sends, &leg->peer, &PyTuple_Type, &ranks, &ends_round))
         return -1;
     leg->sends = sends;

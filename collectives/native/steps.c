@@ -51,7 +51,8 @@ static Span remote_span(const Engine *engine, const Place *place, Spot *spot)
         return (Span){lane->arena + offset, exposure->size};
     spot->lane = lane;
     spot->rank = place->owner;
-    return lane->pid ? (Span){(char *)(uintptr_t)exposure->address, exposure->size} : (Span){0};
+    bool wraps = exposure->size > UINTPTR_MAX - exposure->address;
+    return lane->pid && !wraps ? (Span){(char *)(uintptr_t)exposure->address, exposure->size} : (Span){0};
 }
 
 static Span window_span(const Lane *lane, bool own)
@@ -163,11 +164,15 @@ static bool run_reduce(Engine *engine, const Step *step)
     Operand *operands = (Operand *)(targets + place_count);
     char **stores = (char **)(operands + step->source_count);
     bool partial = step->targets->partial, any_near = false;
+    bool is_complex = arithmetic->dtype == COMPLEX64 || arithmetic->dtype == COMPLEX128;
     size_t target_size = item_size(arithmetic->dtype, partial), widest = item_size(arithmetic->dtype, true);
     for (int i = 0; i < place_count; i++) {
         const Place *place = step->targets + i;
-        if (!locate(engine, place, step->length * item_size(arithmetic->dtype, place->partial), &targets[i]))
+        size_t size = item_size(arithmetic->dtype, place->partial);
+        if (!locate(engine, place, step->length * size, &targets[i]))
             return false;
+        if ((uintptr_t)targets[i].start & ((is_complex ? size / 2 : size) - 1))
+            return fail(engine, "a reduction's values are misaligned in the memory that this rank or a peer supplied");
         if (i < step->target_count)
             any_near |= !targets[i].lane;
         else
@@ -249,7 +254,8 @@ bool run_plan(Engine *engine)
         return false;
     for (int64_t repeat = 0; repeat < outline->repeats; repeat++) {
         engine->shift += outline->stride;
-        if (!run_steps(engine, loop_start, loop_stop))
+        release_gil(engine); /* only then do signals and deadlines get a turn */
+        if (!run_steps(engine, loop_start, loop_stop) || !keep_going(engine))
             return false;
     }
     return run_steps(engine, loop_stop, plan->steps + plan->count);

@@ -1,0 +1,125 @@
+"""Everything that the native module exports, in any order, with sound arguments and with spoiled ones."""
+
+import contextlib
+import os
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from eagermesh.collectives import _native
+from eagermesh.collectives.algorithms.plan import INPUT, OUTPUT, Plan
+from eagermesh.collectives.links.segments import anonymous_file
+from tests.fuzz import engines, inputs
+from tests.fuzz.peer import Peer
+
+_REFUSALS = (TypeError, ValueError, OverflowError, MemoryError, OSError, AttributeError, engines.GaveUp)
+# Where a random number would name someone else's descriptor, process or memory, or a long wait.
+_KEPT = {
+    "Lane": [0, 1],
+    "Lane.attach_arena": [0],
+    "Lane.pid": [0],
+    "Engine": [4],
+    "await_readable": [1],
+    "can_reach": [0, 1],
+}
+
+
+def exported():
+    names = {name for name, value in vars(_native).items() if callable(value)}
+    for kind in (_native.Lane, _native.Call, _native.Engine):
+        names |= {f"{kind.__name__}.{name}" for name in vars(kind) if not name.startswith("__")}
+    return names
+
+
+def _sound_arguments(rng, peer, file, x, call):
+    """For each export, a function that makes them. An attribute's argument is a value to give it."""
+    nonce, budget = np.arange(16, dtype=np.uint8), _native.new_budget(rng.choice([0, 1 << 18, 1 << 30]))
+
+    def transfer():
+        parts = tuple(inputs.array(rng) for _ in range(rng.randrange(6)))
+        return parts, np.array([rng.choice([0, 0, inputs.number(rng) >> 1])]), rng.choice(inputs.SECONDS)
+
+    def fusion():
+        flat = np.ones(x.nbytes + 3000, np.uint8)
+        return rng.choice([[x, flat[:3000].copy()], [flat[1:], flat[:1]], [flat[:9], flat[8:-1]]]), flat
+
+    def key():
+        return "kind", rng.choice([None, 1, ("sum", 0)]), rng.choice([x, x, None, [x, x]])
+
+    def descriptor():
+        return rng.choice([file.fileno(), peer.socket.fileno(), -1, 1 << 30, 1 << 40, "0"])
+
+    numbers = "Lane.error Lane.window_bytes Engine.number Engine.finished Engine.claims Engine.caller"
+    bare = "Lane.close Lane._after_fork Engine.stop adopt_pool release_pool take_refusal"
+    return {
+        **dict.fromkeys(numbers.split(), lambda: (rng.choice([0, inputs.number(rng)]),)),
+        **dict.fromkeys(["Lane.reading", "Lane.writing", "Engine.busy"], lambda: (rng.random() < 0.5,)),
+        **dict.fromkeys(bare.split(), tuple),
+        "Lane": lambda: (descriptor(), descriptor(), True),
+        "Lane.pid": lambda: (rng.choice([0, -1, os.getpid(), None]),),
+        "Lane.attach_arena": lambda: (descriptor(),),
+        "Lane.read": transfer,
+        "Lane.write": transfer,
+        "Lane.send_at_once": lambda: (inputs.array(rng), rng.choice([0, "t" * 64]), None),
+        "Lane.receive_at_once": lambda: (0, rng.choice([None, x]), None),
+        "Call": lambda: (b"", False, *(engines.random_plan(rng, 2, d) for d in (False, True)), True, 11, 0, 2),
+        "Engine": lambda: (0, 1, (None, peer.lane, peer.lane), engines.legs(3), (0, 0), *[engines.give_up] * 3),
+        "Engine.run": lambda: (call, (np.arange(1.0, 9.0),), (x,), False),
+        "Engine.remember": lambda: (*key(), None, call, rng.choice([x, [x, x], None])),
+        "Engine.call": lambda: (*key(), rng.choice([None, x, np.empty_like(x)]), None, None),
+        "await_readable": lambda: ((peer.lane,), file.fileno(), rng.choice(inputs.SECONDS)),
+        "can_reach": lambda: (*rng.choice([(os.getpid(), nonce.ctypes.data), (os.getpid(), 1), (-1, 0)]), bytes(nonce)),
+        "empty": lambda: (rng.choice([x.shape, (inputs.number(rng), inputs.number(rng))]), x.dtype),
+        "new_budget": lambda: (inputs.number(rng),),
+        "adopt_budget": lambda: (budget,),
+        "budget_used": lambda: (budget,),
+        "describe": lambda: ([x, inputs.array(rng)], rng.random() < 0.5),
+        "allocate": lambda: (_native.describe([inputs.plain_array(rng), inputs.plain_array(rng)], False),),
+        "pack": fusion,
+        "unpack": lambda: fusion()[::-1],
+    }
+
+
+def _spoil(rng, name, arguments):
+    kept = _KEPT.get(name, [])
+    if not (free := [at for at in range(len(arguments)) if at not in kept]) or rng.random() < 0.1:
+        return rng.choice([arguments[:-1], (*arguments, None)])
+    at = rng.choice(free)
+    return (*arguments[:at], inputs.spoiled(rng, arguments[at]), *arguments[at + 1 :])
+
+
+def calls(rng):
+    """A thread keeps the allocator that it adopts, so each case has a thread of its own."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_make_calls, rng).result()
+
+
+def _make_calls(rng):
+    x, plan, accepted = inputs.array(rng), Plan(), 0
+    plan.copy(OUTPUT, INPUT, 8)
+    call = _native.Call(engines.SIGNATURE, False, plan.encode(), b"", False, 0, 0, 2)
+    size = rng.choice(
+        [0, 1, 4096, 2 * (_native.RING_HEAD_BYTES + (2 << 16)), 2 * (_native.RING_HEAD_BYTES + (3 << 16))]
+    )
+    with Peer(shared=rng.random() < 0.7) as peer, anonymous_file("any", size) as file:
+        peer.send(b"".join(engines.record(number=number) for number in range(1, 40)))
+        owners = {"": _native, "Lane": peer.lane, "Engine": engines.engine_for([peer])}
+        makers = _sound_arguments(rng, peer, file, x, call)
+        assert makers.keys() == exported(), f"{exported() - makers.keys()} need sound arguments here"
+        for name in rng.choices([*makers, *["Engine.remember", "Engine.call", "Lane.read"] * 4], k=20):
+            try:
+                arguments = makers[name]()
+                if rng.random() < 0.5:
+                    arguments = _spoil(rng, name, arguments)
+            except MemoryError:  # under a small budget
+                continue
+            kind, _, attribute = name.rpartition(".")
+            owner = owners[kind]
+            with contextlib.suppress(*_REFUSALS):
+                if isinstance(getattr(type(owner), attribute, None), types.MemberDescriptorType):
+                    (setattr if arguments else delattr)(owner, attribute, *arguments)
+                else:
+                    getattr(owner, attribute)(*arguments)
+                accepted += 1
+    return "mostly accepted" if accepted > 10 else "mostly refused"
