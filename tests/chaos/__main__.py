@@ -29,13 +29,14 @@ def plan(count, rng, with_hosts):
         return Layout(transport, rng.choice([3, 4, 5]), LONG_HEARTBEAT_SECS), RECOVERY, ["kill", "kill", "brief freeze"]
 
     def hasty():
-        layout = Layout(rng.choice(["shm", "tcp", "grpc"]), rng.choice([3, 4]), SHORT_HEARTBEAT_SECS)
-        return layout, ["long freeze"], ["kill", "kill", "brief freeze", "brief freeze"]
+        layout = Layout(rng.choice(["shm", "tcp", "grpc"]), rng.choice([4, 5]), SHORT_HEARTBEAT_SECS)
+        return layout, ["long freeze", "long freeze during shrink"], 3 * ["kill", "brief freeze"]
 
     def spread():
         placement = rng.choice([(0, 1, 2, 3), (0, 0, 1, 2), (0, 1, 2, 2)])
         layout = Layout(rng.choice(["auto", "auto", "grpc"]), 4, SHORT_HEARTBEAT_SECS, placement)
-        return layout, ["uneven partition", "even partition"], ["kill", "kill", "brief freeze", "long freeze"]
+        partitions = ["uneven partition", "even partition", "partition during shrink"]
+        return layout, partitions, ["long freeze", *3 * ["kill", "brief freeze"]]
 
     while count:
         jobs = [local("shm"), *([spread()] if with_hosts else []), local("tcp"), hasty(), local("grpc")]
@@ -71,7 +72,8 @@ def run_job(layout, kinds, seed, figures):
         for number, kind in enumerate(kinds):
             episode = inflict(job, kind, random.Random(f"{seed}/{number}"))
             figures.counts[kind] += 1
-            if layout.heartbeat == SHORT_HEARTBEAT_SECS and checks.is_false_alarm(episode):
+            if layout.heartbeat == SHORT_HEARTBEAT_SECS and (alarm := checks.false_alarm(episode)):
+                print(f"not judged, a {kind} of {episode.killed + episode.cut_off}: {alarm}")
                 figures.false_alarms += 1
                 continue
             checks.check_episode(episode, layout.size)

@@ -1,14 +1,16 @@
 """What must be true of a job's record. Tasks check their results themselves, and the job notices a hang."""
 
-SILENCE = "stopped answering"
+import re
+
+_SILENT_TASK = re.compile(r"task:(\d+)\) was lost: it has stopped answering")
 
 
-def is_false_alarm(episode):
-    """Whether a busy machine kept a healthy task silent for the heartbeat timeout, which is then rightly given up."""
-    return any(
-        SILENCE in event.error and not set(event.lost) <= _may_blame(episode, event.task)
-        for event in _of(episode.events, "lost")
-    )
+def false_alarm(episode):
+    """The first error for a healthy task that a busy machine kept silent for the heartbeat timeout, if any."""
+    for event in _of(episode.events, "lost"):
+        if (silent := _SILENT_TASK.search(event.error)) and int(silent[1]) not in _may_blame(episode, event.task):
+            return event.error
+    return None
 
 
 def check_episode(episode, size):
@@ -26,7 +28,9 @@ def check_episode(episode, size):
         unaware = set(others) - {event.task for event in losses}
         assert not unaware, f"the {episode.kind} raised no PeerLostError on tasks {sorted(unaware)}"
         expected = others if episode.can_shrink else []
-        assert settled.working == expected, f"tasks {settled.working} went on after a {episode.kind}, not {expected}"
+        assert settled.working == expected or episode.can_shrink is None, (
+            f"tasks {settled.working} went on after a {episode.kind}, not {expected}"
+        )
 
 
 def check_generations(events):
@@ -81,7 +85,7 @@ def times_after_kill(episode):
 
 def _may_blame(episode, task):
     if task in episode.cut_off:
-        return {event.task for event in _of(episode.events, "began")} - set(episode.cut_off)
+        return {*episode.killed, *(event.task for event in _of(episode.events, "began"))} - set(episode.cut_off)
     return {*episode.killed, *episode.cut_off}
 
 

@@ -9,7 +9,7 @@ class Episode:
     kind: str
     killed: list[int] = field(default_factory=list)
     cut_off: list[int] = field(default_factory=list)  # alive, but silent to the others past the heartbeat timeout
-    can_shrink: bool = True  # whether the others must carry on without all of those
+    can_shrink: bool | None = True  # whether the others must carry on without all of those; None if timing decides
     events: list = field(default_factory=list)
 
 
@@ -32,10 +32,7 @@ def kill(job, episode, rng):
 
 
 def kill_during_shrink(job, episode, rng):
-    first = len(job.events)
-    _kill_one(job, episode, rng)
-    _await_beginning(job, "shrink", first)
-    job.pause(rng.uniform(0, rng.choice([0.01, 0.1])))
+    _kill_until_shrinking(job, episode, rng)
     _kill_one(job, episode, rng)
     _await_outcome(job, episode)
     for task in episode.killed:
@@ -55,31 +52,30 @@ def kill_during_rejoin(job, episode, rng):
 
 
 def brief_freeze(job, episode, rng):
-    victim = rng.choice(job.tasks)
-    job.freeze(victim)
+    job.freeze(victim := rng.choice(_others(job, episode)))
     job.pause(rng.uniform(0.01, 0.3))
     job.wake(victim)
 
 
 def brief_freeze_during_shrink(job, episode, rng):
-    first = len(job.events)
-    _kill_one(job, episode, rng)
-    _await_beginning(job, "shrink", first)
-    job.pause(rng.uniform(0, 0.03))
-    victim = rng.choice(_others(job, episode))
-    job.freeze(victim)
-    job.pause(rng.uniform(0.01, 0.3))
-    job.wake(victim)
+    _kill_until_shrinking(job, episode, rng)
+    brief_freeze(job, episode, rng)
     _await_outcome(job, episode)
     job.start(episode.killed[0])
 
 
 def long_freeze(job, episode, rng):
-    episode.cut_off = [victim := rng.choice(job.tasks)]
+    episode.cut_off = [victim := rng.choice(_others(job, episode))]
     job.freeze(victim)
     _await_outcome(job, episode)
     job.wake(victim)
     job.wait(lambda: _is_rejoining(job, victim), "the woken task to find that the others went on without it")
+
+
+def long_freeze_during_shrink(job, episode, rng):
+    _kill_until_shrinking(job, episode, rng)
+    long_freeze(job, episode, rng)
+    job.start(episode.killed[0])
 
 
 def uneven_partition(job, episode, rng):
@@ -91,17 +87,31 @@ def even_partition(job, episode, rng):
     _partition(job, episode, rng, lambda cut_off: 2 * len(cut_off) == job.layout.size)
 
 
+def partition_during_shrink(job, episode, rng):
+    episode.can_shrink = None
+    _kill_until_shrinking(job, episode, rng)
+    _partition(job, episode, rng, lambda cut_off: 2 * len(cut_off) < job.layout.size - 1)
+    job.start(episode.killed[0])
+
+
 def _partition(job, episode, rng, suits):
-    placement = job.layout.placement
-    while not (episode.cut_off and suits(episode.cut_off)):
-        side = {host for host in sorted(set(placement)) if rng.random() < 0.5}
-        episode.cut_off = [task for task in job.tasks if placement[task] in side]
+    placement, living = job.layout.placement, _others(job, episode)
+    sides = [{host for host in placement if mask >> host & 1} for mask in range(1 << max(placement) + 1)]
+    splits = [(side, [task for task in living if placement[task] in side]) for side in sides]
+    side, episode.cut_off = rng.choice([(side, tasks) for side, tasks in splits if tasks and suits(tasks)])
     job.note("partitioned", cut_off=episode.cut_off)
     job.hosts.partition(side)
     _await_outcome(job, episode)
     job.wait(lambda: all(_is_rejoining(job, task) for task in episode.cut_off), "the cut-off tasks to be refused")
     assert job.hosts.heal(), "the partition did not fire: it dropped no packet"
     job.note("healed")
+
+
+def _kill_until_shrinking(job, episode, rng):
+    first = len(job.events)
+    _kill_one(job, episode, rng)
+    _await_beginning(job, "shrink", first)
+    job.pause(rng.uniform(0, rng.choice([0.01, 0.1])))
 
 
 def _kill_one(job, episode, rng):
@@ -145,7 +155,9 @@ FAULTS = {
         brief_freeze,
         brief_freeze_during_shrink,
         long_freeze,
+        long_freeze_during_shrink,
         uneven_partition,
         even_partition,
+        partition_during_shrink,
     )
 }

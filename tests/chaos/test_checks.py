@@ -100,11 +100,11 @@ def test_survivors_must_all_notice_name_the_victim_and_go_on():
         r"tasks \[\] went on": episode({0: [2], 1: [2]}, []),
         r"tasks \[0, 1\] went on": episode({0: [2], 1: [2]}, [0, 1], can_shrink=False),
     }.items():
-        assert not checks.is_false_alarm(wrong)
+        assert not checks.false_alarm(wrong)
         with pytest.raises(AssertionError, match=complaint):
             checks.check_episode(wrong, 3)
-    assert checks.is_false_alarm(episode({0: [1]}, [0], checks.SILENCE))
-    assert not checks.is_false_alarm(episode({0: [2]}, [0], checks.SILENCE))
+    assert checks.false_alarm(episode({0: [1]}, [0], "(/task:1) was lost: it has stopped answering"))
+    assert not checks.false_alarm(episode({0: [1, 2]}, [0], "(/task:2) was lost: it has stopped answering"))
 
 
 def test_leftovers_of_each_kind_are_found():
