@@ -18,7 +18,6 @@ def check_episode(episode, size):
     struck = {*episode.killed, *episode.cut_off}
     losses = _of(episode.events, "lost")
     for event in losses:
-        # The others have left a woken task's group by the time it looks, so it has lost them.
         assert event.lost and set(event.lost) <= _may_blame(episode, event.task), (
             f"wrong blame: task {event.task} named tasks {event.lost} after a {episode.kind} of {sorted(struck)}"
         )
@@ -85,7 +84,9 @@ def times_after_kill(episode):
 
 def _may_blame(episode, task):
     if task in episode.cut_off:
-        return {*episode.killed, *(event.task for event in _of(episode.events, "began"))} - set(episode.cut_off)
+        # It has lost the others. If it was frozen, it may first read that they have lost it.
+        others = {event.task for event in _of(episode.events, "began")} - set(episode.cut_off)
+        return {task, *episode.killed, *others}
     return {*episode.killed, *episode.cut_off}
 
 
