@@ -125,9 +125,19 @@ class StoreService(store_pb2_grpc.StoreServicer):
             request = pb.StoreRequest.FromString(await read_message(context))
         except (ConnectionError, DecodeError) as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        if not self._has_possible_term(request):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "no member of this generation can lead that term")
         reply = await self._answer(request)
         self._wake()
         await write_message(context, reply)
+
+    def _has_possible_term(self, request: pb.StoreRequest) -> bool:
+        """A promise to any other would outlast the request, and spoil this task's own calls."""
+        office, kind = self._office, request.WhichOneof("body")
+        if not office or request.generation != office.generation or kind not in ("claim", "update"):
+            return True
+        term = request.claim.term if kind == "claim" else request.update.version
+        return term.generation == office.generation and term.leader < len(office.members)
 
     async def _answer(self, request: pb.StoreRequest) -> pb.StoreReply:
         office = self._office
