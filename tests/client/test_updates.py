@@ -90,3 +90,12 @@ def test_a_context_whose_connection_broke(start, keep_alive_secs, error, reason)
             x + 1
         ctx.update_server_def(jobs(server))
         assert_same(em.asarray([2], device=T0), [2])
+
+
+@pytest.mark.slow
+def test_an_update_from_another_cluster_is_refused_and_changes_nothing():
+    with em.LocalCluster(1) as ours, em.LocalCluster(1) as theirs, em.connect(ours) as ctx:
+        x = em.asarray([1], device=T0)
+        with pytest.raises(em.ConfigError, match="it is another cluster"):
+            ctx.update_server_def(theirs)
+        assert_same(x + 1, [2])
