@@ -16,7 +16,7 @@ from tests.processes import run_tasks, start_tasks, wait_until
 
 pytestmark = pytest.mark.slow
 
-# Between shrinking the wait and raising false alarms on a busy machine.
+# Any shorter, and a busy machine would raise false alarms.
 SHORT_HEARTBEAT_SECS = 3
 
 
