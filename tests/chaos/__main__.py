@@ -19,14 +19,14 @@ SHORT_HEARTBEAT_SECS = 2
 # Long enough that no kill is noticed thanks to it, and that a busy machine raises no false alarm.
 LONG_HEARTBEAT_SECS = 60
 MOST_FAULTS_A_JOB = 17
-RECOVERY = ["kill", "kill during shrink", "kill during rejoin", "brief freeze", "brief freeze during shrink"]
+RECOVERY = ["kill during shrink", "kill during rejoin", "brief freeze", "brief freeze during shrink"]
 
 
 def plan(count, rng, with_hosts):
-    """Jobs, each with its faults. Every kind that suits a job comes once before any is drawn by chance."""
+    """Jobs, each with its faults: a kill, every other kind that suits the job, and then kinds drawn by chance."""
 
     def local(transport):
-        return Layout(transport, rng.choice([3, 4, 5]), LONG_HEARTBEAT_SECS), RECOVERY, ["kill", "kill", "brief freeze"]
+        return Layout(transport, rng.choice([3, 4, 5]), LONG_HEARTBEAT_SECS), RECOVERY, [*3 * ["kill"], "brief freeze"]
 
     def hasty():
         layout = Layout(rng.choice(["shm", "tcp", "grpc"]), rng.choice([4, 5]), SHORT_HEARTBEAT_SECS)
@@ -42,7 +42,7 @@ def plan(count, rng, with_hosts):
         jobs = [local("shm"), *([spread()] if with_hosts else []), local("tcp"), hasty(), local("grpc")]
         for done, (layout, required, common) in enumerate(jobs):
             share = min(MOST_FAULTS_A_JOB, -(-count // (len(jobs) - done)))
-            kinds = (rng.sample(required, len(required)) + rng.choices(required + common, k=share))[:share]
+            kinds = ["kill", *rng.sample(required, len(required)), *rng.choices(required + common, k=share)][:share]
             count -= share
             if kinds:
                 yield layout, kinds
