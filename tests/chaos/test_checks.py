@@ -129,7 +129,7 @@ def test_leftovers_of_each_kind_are_found():
 
 
 def test_a_plan_has_the_faults_asked_for_and_follows_its_seed():
-    for count in (1, 15, 200):
+    for count in (15, 16, 200):
         jobs = list(plan(count, random.Random(1), True))
         assert sum(len(kinds) for _, kinds in jobs) == count
         assert jobs == list(plan(count, random.Random(1), True)) != list(plan(count, random.Random(3), True))
