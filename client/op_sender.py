@@ -11,6 +11,7 @@ import os
 import queue
 import socket
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -65,17 +66,29 @@ class Sender:
         self._taken: list[Item] = []
         self._frame, self._bytes_sent = b"", list[int]()
         self._quiet_ticks = _TICKS_BEFORE_SLEEP
+        self._callers_keep_up = False
 
     def flush(self) -> None:
         """Never blocks."""
-        if not self.outbox.empty():
-            with contextlib.suppress(OSError):  # the thread finds out too
-                if_free(self._turn, self._send_if_small)
-            if self._taken or self._frame or not self.outbox.empty():
-                self._calls.put(None)
+        if self.outbox.empty():
+            return
+        with contextlib.suppress(OSError):  # the thread finds out too
+            if_free(self._turn, self._send_if_small)
+        self._callers_keep_up = not (self._taken or self._frame) and self.outbox.empty()
+        if not self._callers_keep_up:
+            self._calls.put(None)
+            time.sleep(0)  # or the thread would get the GIL only after 5 ms
 
     def step(self) -> None:
-        """The thread's work, for a while."""
+        """The thread's work, for a while. Its turn would shut out a caller until it next had the GIL."""
+        if self._callers_keep_up:
+            self._callers_keep_up = False
+        else:
+            self._send_all()
+        with contextlib.suppress(queue.Empty):
+            self._calls.get(timeout=_TICK_SECS)
+
+    def _send_all(self) -> None:
         with self._turn:
             if self._quiet_ticks >= _TICKS_BEFORE_SLEEP and not (self._taken or self._frame):
                 _busy.pop(self, None)
@@ -87,8 +100,6 @@ class Sender:
                 self._frame = b""
             while self._take():
                 self._send_batch()
-        with contextlib.suppress(queue.Empty):
-            self._calls.get(timeout=_TICK_SECS)
 
     def close(self) -> None:
         _busy.pop(self, None)

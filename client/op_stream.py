@@ -28,6 +28,7 @@ log = logging.getLogger("eagermesh")
 _FIRST_BATCH_OPS = 6
 _MOST_BATCH_OPS = 64
 _OWN_WAIT_MS = 20
+_PEEK = socket.MSG_PEEK | socket.MSG_DONTWAIT
 _OWN_ANSWER_BYTES = 1 << 14
 
 Reply: TypeAlias = Future[Any]  # its result may be a Failure
@@ -193,7 +194,7 @@ class OpStream:
     def _read_own_answer(self, number: int) -> None:
         """Only if it comes soon, next and whole: one call then takes it, which Ctrl-C cannot tear."""
         if self._arrival.poll(_OWN_WAIT_MS):
-            seen = self._sock.recv(_OWN_ANSWER_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+            seen = self._sock.recv(_OWN_ANSWER_BYTES, _PEEK)
             if seen.startswith(b"[[%d," % number, HEADER.size):
                 text_size, payload_size = HEADER.unpack_from(seen)
                 if (size := HEADER.size + text_size + payload_size) <= len(seen):

@@ -9,7 +9,8 @@ program  [input edges, [[node, the operand whose memory it may take, or null], .
 
 import reprlib
 import sys
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,10 +19,9 @@ from eagermesh.core.errors import Error, InvalidArgumentError, ResourceExhausted
 from eagermesh.core.graph import COND, WHILE
 from eagermesh.core.memory import reason_for
 from eagermesh.core.ops import Op, refusal
-from eagermesh.core.ops_attrs import decode_scalar
+from eagermesh.core.ops_attrs import decode_attrs, decode_scalar
 from eagermesh.core.ops_state import TRACEABLE_EFFECTS
 from eagermesh.core.ops_table import OPS
-from eagermesh.core.running import start
 from eagermesh.core.site import Site
 
 MAX_NODES = 100_000
@@ -39,8 +39,8 @@ _WORTH_REUSING_BYTES = 1 << 14
 
 class _Step(NamedTuple):
     name: str
-    op: Op | None
-    attrs: str
+    kernel: Callable[..., Any] | None  # with its attrs, and its namespace unless it has effects
+    has_effects: bool
     operands: list[int]
     outputs: list[int]
     origin: str
@@ -69,7 +69,7 @@ class Program:
             self._outputs = [slots[edge] for edge in outputs]
         except Error:
             raise
-        except (LookupError, TypeError, ValueError) as error:
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise InvalidArgumentError(f"its graph is malformed: {reprlib.repr(error)}") from None
         finally:
             del self._root  # a cycle would keep it until a collection
@@ -79,25 +79,27 @@ class Program:
         if len(inputs) != self._input_count:
             raise InvalidArgumentError(f"it takes {self._input_count} inputs, and got {len(inputs)}")
         values = [*inputs, *self._start[len(inputs) :]]
+        value_in = values.__getitem__
         for step in self._steps:
-            operands = [values[slot] for slot in step.operands]
-            for slot in step.last_reads:
+            name, kernel, has_effects, read, written, _, _, reuses, last_reads, unread = step
+            operands = list(map(value_in, read))
+            for slot in last_reads:
                 values[slot] = None
             try:
-                if step.op is None:
-                    results: Any = yield from _control(step, site, operands)
-                elif step.reuses is not None and _may_take(operands, step.reuses):
-                    results = [_IN_PLACE[step.name](*operands, out=operands[step.reuses])]
+                if kernel is None:
+                    result: Any = tuple((yield from _control(step, site, operands)))
+                elif reuses is not None and _may_take(operands, reuses):
+                    result = _IN_PLACE[name](*operands, out=operands[reuses])
                 else:
-                    results = start(step.op, site, operands, step.attrs)
-                if len(step.outputs) == 1:
-                    (values[step.outputs[0]],) = results
+                    result = kernel(site, *operands) if has_effects else kernel(*operands)
+                if type(result) is np.ndarray and len(written) == 1:
+                    values[written[0]] = result
                 else:
-                    _store(values, step.outputs, results)
+                    _store(values, written, result, as_arrays=kernel is not None)
             except Exception as error:
                 raise _in_step(error, step) from None
-            del results, operands
-            for slot in step.unread:
+            del result, operands
+            for slot in unread:
                 values[slot] = None
         return [values[slot] for slot in self._outputs]
 
@@ -114,7 +116,10 @@ class Program:
         read = [slots[x] if type(x) is int else self._new_slot(decode_scalar(x)) for x in operands]
         slots.update((edge, self._new_slot(None)) for edge in outputs)
         written = [slots[edge] for edge in outputs]
-        return _Step(name, op, attrs, read, written, origin, programs, reuses if name in _IN_PLACE else None, [], [])
+        effects = bool(op and op.has_effects)
+        kernel = op and partial(op.kernel, *(() if effects else (np,)), **decode_attrs(attrs))
+        reuses = reuses if name in _IN_PLACE else None
+        return _Step(name, kernel, effects, read, written, origin, programs, reuses, [], [])
 
     def _new_slot(self, value: object) -> int:
         self._start.append(value)
@@ -154,9 +159,9 @@ def _traceable(name: str) -> Op:
     return op
 
 
-def _store(values: list[Any], slots: Sequence[int], results: Sequence[Any]) -> None:
-    for slot, result in zip(slots, results, strict=True):
-        values[slot] = result
+def _store(values: list[Any], slots: Sequence[int], result: Any, *, as_arrays: bool) -> None:
+    for slot, output in zip(slots, result if type(result) is tuple else [result], strict=True):
+        values[slot] = np.asarray(output) if as_arrays else output
 
 
 def _holders(values: Sequence[object], index: int) -> int:

@@ -57,8 +57,8 @@ class Arguments:
 
     def key(self, function: str) -> Hashable:
         scope = scopes.scope.get()
-        scope_owner = scope._owner.context_id if isinstance(scope, Device) else None
-        where = scopes.default_devices().context_id, scope_owner, scope and str(scope)
+        placed = (scope._owner.context_id, scope._name) if isinstance(scope, Device) else scope
+        where = scopes.default_devices().context_id, placed
         key = where, self.structure, tuple(map(_key_of, self.leaves))
         try:
             hash(key)
