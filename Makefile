@@ -8,7 +8,7 @@ TREE := build/tree
 FAULTS ?= 200
 SEED ?= 1
 
-.PHONY: setup test test-slow chaos fuzz demo bench lint protos protos-check
+.PHONY: setup test test-slow test-interop chaos fuzz demo bench lint protos protos-check
 
 # The native module is for Linux only.
 setup: $(INSTALLED) $(if $(filter Linux,$(shell uname)),$(NATIVE))
@@ -17,7 +17,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(INSTALLED): pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev,examples]'
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev,examples,checkpoint]'
 	@touch $@
 
 # The extension is optional, so setup.py succeeds even when it does not compile. The move then fails.
@@ -29,10 +29,18 @@ $(NATIVE): $(INSTALLED) setup.py $(wildcard collectives/native/*)
 
 # Many tests mostly wait for other processes, so two files run at once.
 test: setup
-	$(BIN)/python -m pytest -m 'not slow' --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest -m 'not slow and not interop' --numprocesses 2 --dist loadfile
 
 test-slow: setup
 	$(BIN)/python -m pytest -m slow
+
+$(VENV)/.interop: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[interop]'
+	@touch $@
+
+# TensorFlow and the MPIs get environments of their own, under BENCH_PEERS.
+test-interop: setup $(VENV)/.interop
+	$(BIN)/python -m pytest -m interop
 
 # Kills, freezes and partitions real processes. Partitions need the right to make network namespaces.
 chaos: setup

@@ -1,0 +1,1 @@
+"""eagermesh as a backend of torch.distributed."""
