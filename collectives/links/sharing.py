@@ -5,6 +5,7 @@ Each sends an offer with its descriptors, tries the other's, and sends a verdict
 
 import contextlib
 import os
+import re
 import secrets
 import socket
 from collections.abc import Callable
@@ -54,7 +55,7 @@ def share(
         descriptors = socket.recv_fds(sock, 1, 2)[1]
         for descriptor in descriptors:
             cleanup.callback(os.close, descriptor)
-        offer = read_note(sock)
+        offer = checked_offer(read_note(sock))
         theirs = dict(zip(offer["files"], descriptors, strict=False))
         outcome = objection or offer["objection"] or _attach(sock, (mine if first else theirs), first, offer, theirs)
         if isinstance(outcome, Shared):
@@ -63,11 +64,25 @@ def share(
         sock.sendall(encode_note({"objection": outcome if isinstance(outcome, str) else None}))
 
         await_peer()
-        verdict = read_note(sock)["objection"]
+        verdict = read_note(sock).get("objection", "the peer gave no verdict")
         if isinstance(outcome, str) or verdict:
             return str(verdict or outcome)
         failing.pop_all()
         return outcome
+
+
+def checked_offer(note: dict[str, Any]) -> dict[str, Any]:
+    match note:
+        case {
+            "pid": int(),
+            "address": int(address),
+            "nonce": str(nonce),
+            "files": list(files),
+            "objection": str() | None,
+        }:
+            if 0 <= address < 1 << 63 and re.fullmatch("[0-9a-f]{32}", nonce) and all(type(x) is str for x in files):
+                return note
+    raise ConnectionAbortedError("the other end sent a malformed offer of shared memory")
 
 
 def _segment_bytes(neighbours: int) -> int:
