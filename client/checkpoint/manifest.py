@@ -1,0 +1,105 @@
+"""The file whose arrival commits a step. docs/checkpoints.md defines it, and version 1 must always open."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from eagermesh.core.checkpoint_paths import MissingFileError, StorageError
+from eagermesh.core.checkpoint_shards import SHARD_PATTERN, Entry, Shard, read_shard
+from eagermesh.core.checkpoint_storage import Folder, crc32c
+from eagermesh.core.dtypes import Array
+from eagermesh.core.settings import whole_number
+
+FORMAT = "eagermesh-checkpoint"
+VERSION = 1
+MAX_STEP = 2**63 - 1
+
+_NAME = re.compile(r"step-(0|[1-9][0-9]*)\.manifest\.json")
+_MAX_STEPS_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    attempt: str  # the folder of its shards
+    shards: dict[str, Shard]  # by file
+    tensors: dict[str, Entry]  # by name
+    tree: Any
+    per_rank: list[Any] | None
+
+    def read_tensor(self, folder: Folder, name: str) -> Array:
+        entry = self.tensors[name]
+        return read_shard(folder, self.shards[entry.file], [entry])[0]
+
+    def to_bytes(self) -> bytes:
+        body = {
+            **vars(self),
+            "shards": [shard._asdict() for shard in self.shards.values()],
+            "tensors": [entry._asdict() for entry in self.tensors.values()],
+        }
+        whole = {"format": FORMAT, "version": VERSION, "crc32c": _checksum(body), "body": body}
+        return json.dumps(whole, separators=(",", ":")).encode() + b"\n"
+
+
+def manifest_name(step: int) -> str:
+    return f"step-{step}.manifest.json"
+
+
+def checked_step(step: int) -> int:
+    return whole_number(step, "step", 0, MAX_STEP)
+
+
+def steps_among(names: list[str]) -> list[int]:
+    return sorted(int(match[1]) for match in map(_NAME.fullmatch, names) if match)
+
+
+def load_manifest(folder: Folder, step: int | None = None) -> Manifest:
+    """Of that step, or else of the highest."""
+    steps = steps_among(folder.names())
+    if not steps:
+        raise MissingFileError(f"there is no checkpoint in {folder.location!r}")
+    if step is not None and step not in steps:
+        shown = "..., " * (len(steps) > _MAX_STEPS_SHOWN) + ", ".join(map(str, steps[-_MAX_STEPS_SHOWN:]))
+        raise MissingFileError(f"there is no checkpoint of step {step} in {folder.location!r}; it has steps {shown}")
+    return read_manifest(folder, steps[-1] if step is None else step)
+
+
+def read_manifest(folder: Folder, step: int) -> Manifest:
+    where, data = folder.where(manifest_name(step)), folder.read(manifest_name(step))
+    try:
+        whole = json.loads(data)
+        if whole["format"] != FORMAT:
+            raise ValueError("it is of another format")
+        if whole["version"] > VERSION:
+            raise StorageError(
+                f"{where!r} has format version {whole['version']}, and this eagermesh reads up to version {VERSION}; "
+                "upgrade eagermesh"
+            )
+        if whole["version"] != VERSION or whole["crc32c"] != _checksum(whole["body"]):
+            raise ValueError("it fails its checksum")
+        return _parsed(whole["body"], step)
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        reason = error if isinstance(error, ValueError) else repr(error)
+        raise StorageError(f"the manifest {where!r} is damaged: {reason}; restore an earlier step") from error
+
+
+def _checksum(body: Any) -> int:
+    return crc32c(json.dumps(body, separators=(",", ":"), sort_keys=True).encode())
+
+
+def _parsed(body: Any, step: int) -> Manifest:
+    if body["step"] != step:
+        raise ValueError(f"it describes step {body['step']!r:.40}")
+    shards = [Shard(*(fields[key] for key in Shard._fields)) for fields in body["shards"]]
+    entries = [Entry(*(fields[key] for key in Entry._fields)) for fields in body["tensors"]]
+    files = {shard.file: shard for shard in shards}
+    for shard in shards:
+        if not re.fullmatch(SHARD_PATTERN, shard.file):
+            raise ValueError(f"{shard.file!r:.200} is not the name of a shard")
+    for entry in entries:
+        whole_numbers = all(type(number) is int and number >= 0 for number in (entry.offset, *entry.shape))
+        if not whole_numbers or entry.offset + entry.nbytes > files[entry.file].size:
+            raise ValueError(f"{entry.name!r:.200} does not lie within its shard")
+    tensors = {entry.name: entry._replace(shape=tuple(entry.shape)) for entry in entries}
+    return Manifest(step, body["attempt"], files, tensors, body["tree"], body["per_rank"])

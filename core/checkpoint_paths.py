@@ -1,0 +1,85 @@
+"""Where checkpoints may be, and the errors of keeping them. Nothing here needs the `checkpoint` extra.
+
+location  an absolute path, or a URL of one fsspec protocol, with no slash at its end
+root      the location under which a worker reads and writes
+"""
+
+import os
+import re
+from typing import NamedTuple, TypeAlias
+
+from eagermesh.core.errors import ConfigError, Error, InvalidArgumentError, let_cross
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*)://(.*)", re.DOTALL)
+_CHAIN = re.compile(r"\w+(://.*)?::", re.DOTALL)
+# Stores take these for patterns, queries or escapes, and would reach other files than the text names.
+_SPECIAL_IN_URLS = re.compile(r"[*?\[#%\\\x00-\x1f]")
+
+
+class StorageError(Error, OSError):
+    """A checkpoint's file is damaged, or cannot be read or written."""
+
+
+class MissingFileError(StorageError, FileNotFoundError):
+    pass
+
+
+let_cross(StorageError)
+let_cross(MissingFileError)
+
+
+def is_url(location: str) -> bool:
+    return not location.startswith("/")
+
+
+def as_location(path: PathLike) -> str:
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise InvalidArgumentError(f"a checkpoint's place is a path or a URL, not {path!r:.80}")
+    if _CHAIN.match(text):
+        raise InvalidArgumentError(f"{text!r} is a chained URL, which could hide a newer checkpoint; use a plain one")
+    url = _URL.fullmatch(text)
+    if url and url[1] not in ("file", "local"):
+        rest = url[2].rstrip("/")
+        if _SPECIAL_IN_URLS.search(rest) or {"", ".", ".."} & set(rest.removeprefix("/").split("/")):
+            raise InvalidArgumentError(f"a checkpoint's URL may hold no *?[#%\\ and no empty, . or .. part: {text!r}")
+        return f"{url[1]}://{rest}"
+    # Not abspath, which would drop a ".." without following the link before it.
+    return os.path.join(os.getcwd(), os.path.expanduser(url[2] if url else text)).rstrip("/") or "/"
+
+
+class Root(NamedTuple):
+    location: str
+
+    def admitted(self, path: str) -> str:
+        """The location to use for a file that a client named."""
+        if self == NOWHERE:
+            raise ConfigError(
+                "this worker has no checkpoint root, so it touches no files; "
+                "start it with --checkpoint-root DIR, or give its Server checkpoint_root=DIR"
+            )
+        location = _resolved(as_location(path))
+        if self != ANYWHERE and not location.startswith(_resolved(self.location).rstrip("/") + "/"):
+            raise ConfigError(
+                f"{path!r} is outside this worker's checkpoint root, {self.location!r}; "
+                "choose a place under that, or change its --checkpoint-root"
+            )
+        return location
+
+
+NOWHERE, ANYWHERE = Root(""), Root("*")
+
+
+def as_root(root: PathLike | Root | None, default: Root) -> Root:
+    if root is None or isinstance(root, Root):
+        return root or default
+    try:
+        return Root(as_location(root))
+    except InvalidArgumentError as error:
+        raise ConfigError(f"the checkpoint root is unusable: {error}") from None
+
+
+def _resolved(location: str) -> str:
+    return location if is_url(location) else os.path.realpath(location)
