@@ -70,10 +70,10 @@ def _rendezvous() -> Rendezvous | None:
     if not split_address(address)[1]:
         raise ConfigError(f"EAGERMESH_RENDEZVOUS is {address!r}, but every task must know the port; choose a free one")
     hosted_here = rank == 0 and not settings.variable("EAGERMESH_LAUNCHED")
-    return Rendezvous(rank, size, address, hosted_here, _interface_address())
+    return Rendezvous(rank, size, address, hosted_here, interface_address())
 
 
-def _interface_address() -> str | None:
+def interface_address() -> str | None:
     name = settings.variable("EAGERMESH_INTERFACE")
     if name is None:
         return None

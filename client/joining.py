@@ -1,13 +1,13 @@
 """Starts this task's server, finds the other tasks, and forms their group."""
 
-import contextlib
 import logging
-import socket
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from eagermesh.client.environment import Rendezvous, describe_job
+from eagermesh.client.exchanges import KeyValueStore, StoreExchange
+from eagermesh.client.introductions import Introduced, source_address
 from eagermesh.client.meeting_places import AtRank0, AtRendezvous, MeetingPlace
 from eagermesh.collectives.group import Group
 from eagermesh.collectives.lineage import LOSSES, Muster
@@ -54,16 +54,16 @@ def join(server_def: ServerDef | None = None, startup_timeout: float | None = No
 
     own_def = _server_def_for(job, deadline) if isinstance(job, Rendezvous) else job
     server = Server(own_def)
-    try:
-        place = AtRendezvous(server, job) if isinstance(job, Rendezvous) else _at_rank_0(server, own_def, deadline)
-        group, members = _enter(place, server, deadline, call_timeout)
-        server._store.adopt(group._seat.key, members, group.rank, deadline)
-        group._lineage.meet = place.meet
-        group._lineage.on_formed.append(server._store.adopt)
-        return Membership(group, server, placed(own_def, members), server._token)
-    except BaseException:
-        server.stop()
-        raise
+    place = AtRendezvous(server, job) if isinstance(job, Rendezvous) else _at_rank_0(server, own_def, deadline)
+    return _join_at(place, deadline, call_timeout)
+
+
+def join_through(store: KeyValueStore, rank: int, size: int, deadline: Deadline) -> Membership:
+    """Finds the other tasks through a store such as PyTorch's, which must stay usable for rejoin()."""
+    if size == 1:
+        return Membership(_alone(settings.timeout()))
+    exchange = StoreExchange(store, rank, size, settings.variable("MASTER_ADDR"))
+    return _join_at(Introduced(rank, size, exchange), deadline, settings.timeout())
 
 
 def placed(server_def: ServerDef, members: Sequence[Member]) -> ServerDef:
@@ -72,12 +72,28 @@ def placed(server_def: ServerDef, members: Sequence[Member]) -> ServerDef:
     return ServerDef(cluster, server_def.job_name, server_def.task_index, server_def.config)
 
 
-def _enter(place: MeetingPlace, server: Server, deadline: Deadline, timeout: float) -> tuple[Group, Sequence[Member]]:
+def _join_at(place: MeetingPlace, deadline: Deadline, timeout: float) -> Membership:
+    try:
+        group, members = _enter(place, deadline, timeout)
+        server = place.server
+        assert server
+        server._store.adopt(group._seat.key, members, group.rank, deadline)
+        group._lineage.meet = place.meet
+        group._lineage.on_formed.append(server._store.adopt)
+        return Membership(group, server, placed(server._server_def, members), server._token)
+    except BaseException:
+        if place.server:
+            place.server.stop()
+        raise
+
+
+def _enter(place: MeetingPlace, deadline: Deadline, timeout: float) -> tuple[Group, Sequence[Member]]:
     tenure = Tenure()
     while True:
         muster = place.meet(tenure, deadline)
+        assert place.server
         try:
-            return muster.form(server._mesh.form_group, deadline, timeout), muster.members
+            return muster.form(place.server._mesh.form_group, deadline, timeout), muster.members
         except LOSSES:
             tenure = muster.tenure
             if not tenure.admitted:  # in any later generation the others are in rejoin(), and meet again
@@ -102,18 +118,10 @@ def _at_rank_0(server: Server, server_def: ServerDef, deadline: Deadline) -> Mee
 
 def _server_def_for(job: Rendezvous, deadline: Deadline) -> ServerDef:
     ips = _look_up(job.address, deadline)
-    own_host = job.own_host or _source_address(ips, job.address)
+    own_host = job.own_host or source_address(ips)
+    if own_host is None:
+        raise ConfigError(f"this machine has no route to {job.address}; check EAGERMESH_RENDEZVOUS")
     return ServerDef({JOB: [join_address(own_host, 0)] * job.size}, JOB, job.rank)
-
-
-def _source_address(ips: list[str], address: str) -> str:
-    """This machine's address on the route to a host. Connecting a datagram socket sends nothing."""
-    for ip in ips:
-        family = socket.AF_INET6 if ":" in ip else socket.AF_INET
-        with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as sock:
-            sock.connect((ip, split_address(address)[1]))
-            return str(sock.getsockname()[0])
-    raise ConfigError(f"this machine has no route to {address}; check EAGERMESH_RENDEZVOUS")
 
 
 def _look_up(address: str, deadline: Deadline) -> list[str]:

@@ -15,6 +15,10 @@ from eagermesh.server.server import Server
 
 
 class MeetingPlace(Protocol):
+    @property
+    def server(self) -> Server | None:
+        """The task's server, which exists at the latest after the first meeting."""
+
     def meet(self, tenure: Tenure, deadline: Deadline) -> Muster:
         """Starts the task's server if need be, and waits until every task has come."""
 

@@ -57,7 +57,7 @@ class Meeting:
         probes = [
             asyncio.create_task(self._probe(gathering, task, address))
             for task, address in tasks.items()
-            if task != self._server._task and split_address(address)[1]
+            if task != self._server._task and address and split_address(address)[1]
         ]
         try:
             outcome = await self._attend(self._server._task, self._server.address)

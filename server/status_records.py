@@ -68,6 +68,33 @@ def task_recorded(task: str, address: str, token: str | None) -> Iterator[None]:
         yield
 
 
+def private_folder() -> Path:
+    try:
+        _folder().mkdir(0o700, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"cannot make {_folder()}: {error.strerror}; set TMPDIR to another folder") from None
+    _require_private(_folder())
+    return _folder()
+
+
+@contextlib.contextmanager
+def notice_posted(job: str, notice: Mapping[str, Any]) -> Iterator[None]:
+    """Tells a job's other tasks on this machine where to meet. Also removes the notices of killed tasks."""
+    for path in private_folder().glob("*.notice"):
+        if _read_if_held(path) is None:
+            path.unlink(missing_ok=True)
+    name = f"{_digest(job)}.{os.urandom(8).hex()}.notice"  # never reused, so a live one cannot be taken for stale
+    try:
+        with _holding(name, notice):
+            yield
+    finally:
+        (_folder() / name).unlink(missing_ok=True)
+
+
+def read_notice(job: str) -> Any:
+    return next(filter(None, map(_read_if_held, private_folder().glob(f"{_digest(job)}.*.notice"))), None)
+
+
 def running_jobs() -> list[Job]:
     """Also removes the records of those that have ended."""
     folder = _folder()
