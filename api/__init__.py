@@ -26,6 +26,7 @@ _HOMES = {
     "client.constants": "e inf nan newaxis pi",
     "client.inspection": "__array_api_version__ __array_namespace_info__ can_cast finfo iinfo isdtype result_type",
     "client.linalg": "matmul matrix_transpose tensordot vecdot",
+    "client.checkpoint.reader": "CheckpointReader",
     "client.connecting": "connect init",
     "client.context": "Context",
     "client.custom_device": "CustomDevice",
@@ -48,6 +49,7 @@ _HOMES = {
     "client.messages": "recv send",
     "client.named_ops": "ops",
     "client.parallel_device": "ParallelDevice",
+    "client.profile": "profile",
     "client.scopes": "device",
     "client.tensor": "Tensor",
     "client.variable": "Variable",
@@ -63,7 +65,7 @@ _HOMES = {
     "server.server": "Server",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
-_MODULES = ("fft", "linalg", "random")
+_MODULES = ("checkpoint", "fft", "linalg", "monitoring", "random")
 __all__ = sorted([*_HOME_OF, *_MODULES])
 
 

@@ -1,6 +1,8 @@
 # What type checkers and editors see in place of the lazy loading.
+from eagermesh.client import checkpoint as checkpoint
 from eagermesh.client import fft as fft
 from eagermesh.client import linalg as linalg
+from eagermesh.client import monitoring as monitoring
 from eagermesh.client import random as random
 from eagermesh.client.array_creation import arange as arange
 from eagermesh.client.array_creation import empty as empty
@@ -131,6 +133,7 @@ from eagermesh.client.array_sorting import unique_all as unique_all
 from eagermesh.client.array_sorting import unique_counts as unique_counts
 from eagermesh.client.array_sorting import unique_inverse as unique_inverse
 from eagermesh.client.array_sorting import unique_values as unique_values
+from eagermesh.client.checkpoint.reader import CheckpointReader as CheckpointReader
 from eagermesh.client.connecting import connect as connect
 from eagermesh.client.connecting import init as init
 from eagermesh.client.constants import e as e
@@ -187,6 +190,7 @@ from eagermesh.client.messages import send as send
 from eagermesh.client.named_ops import ops as ops
 from eagermesh.client.parallel_device import ParallelDevice as ParallelDevice
 from eagermesh.client.placement import placement_policy as placement_policy
+from eagermesh.client.profile import profile as profile
 from eagermesh.client.scopes import device as device
 from eagermesh.client.tensor import Tensor as Tensor
 from eagermesh.client.variable import Variable as Variable

@@ -12,6 +12,9 @@ from eagermesh.core.errors import ConfigError, Error, InvalidArgumentError, let_
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+# A shard's path within its checkpoint's directory.
+SHARD_PATTERN = r"step-[0-9]+-[0-9a-f]{32}/shard-[0-9]+\.safetensors"
+
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*)://(.*)", re.DOTALL)
 _CHAIN = re.compile(r"\w+(://.*)?::", re.DOTALL)
 # Stores take these for patterns, queries or escapes, and would reach other files than the text names.
@@ -53,8 +56,8 @@ def as_location(path: PathLike) -> str:
 class Root(NamedTuple):
     location: str
 
-    def admitted(self, path: str) -> str:
-        """The location to use for a file that a client named."""
+    def admit(self, path: str) -> None:
+        """Raises unless a file that a client named lies under this root, with every link followed."""
         if self == NOWHERE:
             raise ConfigError(
                 "this worker has no checkpoint root, so it touches no files; "
@@ -66,7 +69,6 @@ class Root(NamedTuple):
                 f"{path!r} is outside this worker's checkpoint root, {self.location!r}; "
                 "choose a place under that, or change its --checkpoint-root"
             )
-        return location
 
 
 NOWHERE, ANYWHERE = Root(""), Root("*")

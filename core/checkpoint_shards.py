@@ -12,9 +12,6 @@ from eagermesh.core.checkpoint_paths import StorageError
 from eagermesh.core.checkpoint_storage import BLOCK_BYTES, Folder, crc32c
 from eagermesh.core.dtypes import Array, as_dtype, packed
 
-# A shard's path within its checkpoint's directory.
-SHARD_PATTERN = r"step-\d+-[0-9a-f]{32}/shard-\d+\.safetensors"
-
 # A complex number is stored as two floats along a last axis, since safetensors has no complex128.
 _STORED_AS = {
     "bool": "BOOL",
@@ -53,6 +50,13 @@ def blocks_of(array: Array) -> list[Array]:
     """Its bytes in C order. They are its own memory if it is packed."""
     data = packed(array).reshape(-1).view(np.uint8)
     return [data[start : start + BLOCK_BYTES] for start in range(0, data.size, BLOCK_BYTES)]
+
+
+def checksum_of(array: Array) -> int:
+    checksum = 0
+    for block in blocks_of(array):
+        checksum = crc32c(block, checksum)
+    return checksum
 
 
 def write_shard(folder: Folder, file: str, arrays: Mapping[str, Array]) -> tuple[Shard, list[Entry]]:

@@ -1,6 +1,7 @@
 """Every op, one entry each. A worker runs nothing else."""
 
 from eagermesh.core.ops import Op
+from eagermesh.core.ops_checkpoint import CHECKPOINT_OPS
 from eagermesh.core.ops_creation import CREATION_OPS
 from eagermesh.core.ops_elementwise import ELEMENTWISE_OPS
 from eagermesh.core.ops_fft import FFT_OPS
@@ -16,6 +17,7 @@ from eagermesh.core.ops_state import STATE_OPS
 OPS: dict[str, Op] = {
     op.name: op
     for op in (
+        *CHECKPOINT_OPS,
         *CREATION_OPS,
         *ELEMENTWISE_OPS,
         *FFT_OPS,

@@ -4,6 +4,8 @@ import threading
 from dataclasses import dataclass, field
 from typing import Any
 
+from eagermesh.core.checkpoint_paths import NOWHERE, Root
+
 
 @dataclass(frozen=True)
 class Site:
@@ -12,3 +14,4 @@ class Site:
     task: str
     shared: dict[str, Any] = field(default_factory=dict)  # what outlives contexts, by name
     lock: threading.RLock = field(default_factory=threading.RLock)
+    checkpoint_root: Root = NOWHERE

@@ -8,6 +8,7 @@ import typer
 
 from eagermesh.core.errors import Error
 from eagermesh.deploy.failure_policy import GRACE_SECS, MAX_RESTARTS, OnFailure, checked_policy
+from eagermesh.deploy.metrics_flag import MetricsPort, use_metrics_port
 from eagermesh.deploy.processes import MAX_PROCESSES
 from eagermesh.deploy.tls_flags import with_tls_flags
 
@@ -22,6 +23,9 @@ _app = typer.Typer(
 _Size = Annotated[int, typer.Option("-n", metavar="N", min=1, max=MAX_PROCESSES, help="How many processes to start.")]
 _MemoryLimit = Annotated[
     str | None, typer.Option(metavar="SIZE", help="The most memory for a worker's tensors, such as 512M or 4G.")
+]
+_CheckpointRoot = Annotated[
+    str | None, typer.Option(metavar="DIR", help="The directory or URL under which a worker may keep checkpoints.")
 ]
 _Load = Annotated[
     list[str] | None,
@@ -45,10 +49,12 @@ def run(
     grace: Annotated[
         float, typer.Option(metavar="SECONDS", help="How long a task that is told to stop has before SIGKILL.")
     ] = GRACE_SECS,
+    metrics_port: MetricsPort = None,
 ) -> None:
     """Run a script as N tasks on this machine."""
     from eagermesh.deploy.launcher import launch
 
+    use_metrics_port(metrics_port, size)
     raise typer.Exit(launch(size, script, args or [], checked_policy(on_failure, max_restarts, grace)))
 
 
@@ -59,11 +65,14 @@ def up(
     cluster_file: Annotated[Path, typer.Option(metavar="FILE", help="Where to write the file for em.connect(FILE).")],
     load: _Load = None,
     memory_limit: _MemoryLimit = None,
+    metrics_port: MetricsPort = None,
+    checkpoint_root: _CheckpointRoot = None,
 ) -> None:
     """Run N workers on this machine until stopped."""
     from eagermesh.deploy.serving import serve_local_cluster
 
-    raise typer.Exit(serve_local_cluster(size, cluster_file, load or [], memory_limit))
+    use_metrics_port(metrics_port, size)
+    raise typer.Exit(serve_local_cluster(size, cluster_file, load or [], memory_limit, checkpoint_root))
 
 
 @_app.command()
@@ -75,11 +84,14 @@ def worker(
     insecure: Annotated[bool, typer.Option("--insecure", help="Listen beyond loopback without a token.")] = False,
     load: _Load = None,
     memory_limit: _MemoryLimit = None,
+    metrics_port: MetricsPort = None,
+    checkpoint_root: _CheckpointRoot = None,
 ) -> None:
     """Run one worker of a cluster until stopped."""
     from eagermesh.deploy.serving import serve_worker
 
-    raise typer.Exit(serve_worker(cluster, job, task, insecure, load or [], memory_limit))
+    use_metrics_port(metrics_port)
+    raise typer.Exit(serve_worker(cluster, job, task, insecure, load or [], memory_limit, checkpoint_root))
 
 
 @_app.command()
@@ -127,6 +139,16 @@ def status(
     from eagermesh.deploy.status import show_status
 
     raise typer.Exit(show_status(target, watch, as_json, timeout))
+
+
+@_app.command()
+def checkpoint(
+    path: Annotated[str, typer.Argument(help="A folder of checkpoints, one step's folder, or a TensorFlow prefix.")],
+) -> None:
+    """List the tensors in a checkpoint, ours or TensorFlow's."""
+    from eagermesh.client.checkpoint.reader import CheckpointReader, listing
+
+    typer.echo(listing(CheckpointReader(path)).encode(sys.stdout.encoding, "backslashreplace"), nl=False)
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from typing import Self
 
 from eagermesh.core import settings
+from eagermesh.core.checkpoint_paths import ANYWHERE, PathLike, Root, as_root
 from eagermesh.core.cluster import ClusterSpec
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.errors import AbortedError, DeadlineError, PeerLostError, error_from_name
@@ -29,15 +30,21 @@ class LocalCluster:
 
     They run until `close()`, or until this process ends in any way. Pass the cluster to `connect`.
     Each imports the modules in `load`, dotted names or .py files, for the ops that they register.
-    `memory_limit` is that of each worker, as for `Server`.
+    `memory_limit` and `checkpoint_root` are each worker's, as for `Server`, but with no root they may save anywhere.
     """
 
     def __init__(
-        self, n: int, *, load: Iterable[str | os.PathLike[str]] = (), memory_limit: int | str | None = None
+        self,
+        n: int,
+        *,
+        load: Iterable[str | os.PathLike[str]] = (),
+        memory_limit: int | str | None = None,
+        checkpoint_root: PathLike | Root | None = None,
     ) -> None:
         size = settings.whole_number(n, "the number of workers", 1, MAX_PROCESSES)
         modules = checked_modules(load)
         self._load = json.dumps([modules, [os.path.abspath(folder) for folder in (*sys.path, ".") if modules]])
+        self._root = as_root(checkpoint_root, ANYWHERE).location
         self.token = secrets.token_urlsafe(32)
         self._env = {
             **shared_environment(size),
@@ -105,7 +112,9 @@ class LocalCluster:
                 # -P: a file in the working directory must not stand in for a module.
                 command = [sys.executable, "-P", "-m", "eagermesh.deploy.local_worker", str(theirs.fileno())]
                 self._workers[index] = KeptProcess(
-                    [*command, str(index), self._load, *self._addresses], self._env, pass_fds=[theirs.fileno()]
+                    [*command, str(index), self._load, self._root, *self._addresses],
+                    self._env,
+                    pass_fds=[theirs.fileno()],
                 )
                 started.append(self._workers[index])
                 theirs.close()

@@ -1,6 +1,6 @@
-"""One worker of a LocalCluster: python -m eagermesh.deploy.local_worker REPORT_FD INDEX LOAD ADDRESS...
+"""One worker of a LocalCluster: python -m eagermesh.deploy.local_worker REPORT_FD INDEX LOAD ROOT ADDRESS...
 
-LOAD is JSON: the modules to load, and the folders in which to look for them.
+LOAD is JSON: the modules to load, and the folders in which to look for them. ROOT is the checkpoint root.
 It reports on the given descriptor, in JSON, where it listens or why it cannot.
 """
 
@@ -9,6 +9,7 @@ import os
 import sys
 import traceback
 
+from eagermesh.core.checkpoint_paths import Root
 from eagermesh.core.errors import Error, error_name
 from eagermesh.deploy.loading import load_modules
 
@@ -20,14 +21,14 @@ def _report(fd: int, **fields: object) -> None:
         print(json.dumps(fields), file=report)
 
 
-def main(report_fd: int, index: int, load: str, addresses: list[str]) -> None:
+def main(report_fd: int, index: int, load: str, root: str, addresses: list[str]) -> None:
     try:
         # Imported here, so that a broken installation is reported too.
         from eagermesh.core.cluster import ClusterSpec, ServerDef
         from eagermesh.server.server import Server
 
         load_modules(*json.loads(load))
-        server = Server(ServerDef(ClusterSpec({JOB: addresses}), JOB, index))
+        server = Server(ServerDef(ClusterSpec({JOB: addresses}), JOB, index), checkpoint_root=Root(root))
         server.start()
     except Exception as error:
         message = str(error) if isinstance(error, Error) else traceback.format_exc()
@@ -38,4 +39,4 @@ def main(report_fd: int, index: int, load: str, addresses: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], sys.argv[4:])
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], sys.argv[4], sys.argv[5:])

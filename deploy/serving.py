@@ -6,6 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
+from eagermesh.core.checkpoint_paths import NOWHERE, as_root
 from eagermesh.core.cluster import ServerDef, read_cluster_file, write_cluster_file
 from eagermesh.core.errors import ConfigError
 from eagermesh.deploy.loading import checked_modules, load_modules
@@ -17,14 +18,14 @@ from eagermesh.server.status_records import job_recorded
 
 
 def serve_worker(
-    cluster_file: Path, job: str, task: int, insecure: bool, load: list[str], memory_limit: str | None
+    cluster_file: Path, job: str, task: int, insecure: bool, load: list[str], memory_limit: str | None, root: str | None
 ) -> int:
     spec, token = read_cluster_file(cluster_file)
     server_def = ServerDef(spec, job, task)
     load_modules(checked_modules(load), [os.getcwd()])
     with (
         StopSignals() as signals,
-        Server(server_def, token=token, insecure=insecure, memory_limit=memory_limit) as server,
+        Server(server_def, token=token, insecure=insecure, memory_limit=memory_limit, checkpoint_root=root) as server,
     ):
         print(f"{server_def.task} is listening on {server.address}", flush=True)
         while not signals.received:
@@ -32,9 +33,11 @@ def serve_worker(
     return _status_after(signals)
 
 
-def serve_local_cluster(size: int, cluster_file: Path, load: list[str], memory_limit: str | None) -> int:
+def serve_local_cluster(
+    size: int, cluster_file: Path, load: list[str], memory_limit: str | None, root: str | None
+) -> int:
     with (
-        LocalCluster(size, load=load, memory_limit=memory_limit) as cluster,
+        LocalCluster(size, load=load, memory_limit=memory_limit, checkpoint_root=as_root(root, NOWHERE)) as cluster,
         StopSignals() as signals,
         job_recorded(f"eagermesh up {cluster_file}", cluster.token, cluster.spec.tasks),
     ):

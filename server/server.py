@@ -11,6 +11,7 @@ from eagermesh.collectives.links.endpoint import Card, Endpoint
 from eagermesh.collectives.mesh import Mesh
 from eagermesh.core import forking, settings
 from eagermesh.core.addresses import is_loopback, join_address, split_address
+from eagermesh.core.checkpoint_paths import NOWHERE, PathLike, Root, as_root
 from eagermesh.core.cluster import ServerDef
 from eagermesh.core.config import as_config, limit_threads
 from eagermesh.core.errors import AbortedError, ConfigError
@@ -21,6 +22,7 @@ from eagermesh.server.eager_service import EagerService
 from eagermesh.server.elections import ElectionService
 from eagermesh.server.listener import Listener, own_ip
 from eagermesh.server.liveness import LivenessService
+from eagermesh.server.profile_desk import ProfileDesk
 from eagermesh.server.status_records import task_recorded
 from eagermesh.server.status_service import StatusService
 from eagermesh.server.store_service import StoreService
@@ -34,6 +36,7 @@ class Server:
 
     `token` defaults to EAGERMESH_TOKEN. An address beyond loopback needs one, unless `insecure` is true.
     `memory_limit`, in bytes or as text such as "4G", caps its tensors, and defaults to EAGERMESH_MEMORY_LIMIT.
+    Clients can have it write and read checkpoints only under `checkpoint_root`, a directory or a URL.
     """
 
     def __init__(
@@ -43,6 +46,7 @@ class Server:
         token: str | None = None,
         insecure: bool = False,
         memory_limit: int | str | None = None,
+        checkpoint_root: PathLike | Root | None = None,
     ) -> None:
         if not isinstance(server_def, ServerDef):
             raise ConfigError(f"expected a ServerDef(cluster, job_name, task_index), not {type(server_def).__name__}")
@@ -53,8 +57,10 @@ class Server:
         self._token = settings.token() if token is None else settings.checked_token(token, "the token")
         self._insecure = insecure
         self._memory_limit = settings.memory_limit(memory_limit)
+        self._checkpoint_root = as_root(checkpoint_root, NOWHERE)
         self._heartbeat_timeout = settings.heartbeat_timeout()
         self._data_port = settings.data_port()
+        self._metrics_port = settings.metrics_port(list(server_def.cluster.tasks).index(self._task))
         self._bind = settings.bind()
         self._transport = settings.transport()
         self._spans_hosts = len({split_address(address)[0] for address in server_def.cluster.tasks.values()}) > 1
@@ -117,6 +123,10 @@ class Server:
         ip = own_ip(self._address, self._token, self._insecure, self._bind)
         if is_loopback(ip) and not is_loopback(host) and self._spans_hosts and not self._bind:
             log.warning("%s resolves to %s here, which other machines cannot reach; set EAGERMESH_BIND", host, ip)
+        if self._metrics_port:
+            from eagermesh.server.metrics_endpoint import metrics_served
+
+            parts.enter_context(metrics_served(self._task, ip, self._metrics_port))
         parts.callback(limit_threads(self._config))
         listener = self._listener = Listener(ip, port, self._token)
         parts.callback(listener.close)
@@ -135,8 +145,9 @@ class Server:
             self._loop, self._card.incarnation, self._token, self._heartbeat_timeout, self._mesh.stop_forming
         )
         self._address = self._card.address
-        self._site = Site(self._task)
+        self._site = Site(self._task, checkpoint_root=self._checkpoint_root)
         self._limit = MemoryLimit(self._memory_limit) if self._memory_limit else None
+        self._profiles = ProfileDesk(self._endpoint)
         eager = EagerService(self)
         parts.callback(eager.close)
         parts.callback(self._mesh.close)

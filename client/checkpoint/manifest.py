@@ -1,19 +1,20 @@
 """The file whose arrival commits a step. docs/checkpoints.md defines it, and version 1 must always open."""
 
 import json
+import numbers
 import re
 from dataclasses import dataclass
 from typing import Any
 
-from eagermesh.core.checkpoint_paths import MissingFileError, StorageError
-from eagermesh.core.checkpoint_shards import SHARD_PATTERN, Entry, Shard, read_shard
+from eagermesh.core.checkpoint_paths import SHARD_PATTERN, MissingFileError, StorageError
+from eagermesh.core.checkpoint_shards import Entry, Shard, read_shard
 from eagermesh.core.checkpoint_storage import Folder, crc32c
 from eagermesh.core.dtypes import Array
-from eagermesh.core.settings import whole_number
+from eagermesh.core.errors import InvalidArgumentError
 
 FORMAT = "eagermesh-checkpoint"
 VERSION = 1
-MAX_STEP = 2**63 - 1
+_LARGEST = 2**53 - 1  # that any JSON parser reads exactly
 
 _NAME = re.compile(r"step-(0|[1-9][0-9]*)\.manifest\.json")
 _MAX_STEPS_SHOWN = 8
@@ -46,8 +47,10 @@ def manifest_name(step: int) -> str:
     return f"step-{step}.manifest.json"
 
 
-def checked_step(step: int) -> int:
-    return whole_number(step, "step", 0, MAX_STEP)
+def checked_number(value: object, what: str, lowest: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not lowest <= int(value) <= _LARGEST:
+        raise InvalidArgumentError(f"{what} must be a whole number from {lowest} to {_LARGEST}, not {value!r:.80}")
+    return int(value)
 
 
 def steps_among(names: list[str]) -> list[int]:

@@ -1,0 +1,137 @@
+"""Takes a tree apart into nodes for the manifest, and named arrays for the shards."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from eagermesh.client.checkpoint.values import COLLECTIONS, PLAIN_TYPES, plain_node
+from eagermesh.client.devices import Handle
+from eagermesh.client.dispatch import dispatch
+from eagermesh.client.parallel_device import ParallelDevice
+from eagermesh.client.remote_device import RemoteDevice
+from eagermesh.client.tensor import Tensor
+from eagermesh.client.variable import Variable
+from eagermesh.collectives.calls.containers import DEEPEST_NESTING
+from eagermesh.core.dtypes import Array, dtype_code, is_masked
+from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.core.ops_checkpoint import DIGEST
+
+_Path = tuple[str, ...]
+
+
+class Flattener:
+    """Names and facts do not depend on the order of a dict's keys, so ranks with equal trees have equal ones.
+
+    With `fetch`, remote tensors are brought here, and no device is recorded.
+    """
+
+    def __init__(self, *, fetch: bool) -> None:
+        self.arrays: dict[str, Array] = {}
+        self.remote: dict[str, Handle] = {}
+        self.facts: list[tuple[str, Any]] = []  # the place and the description of every node
+        self._fetch = fetch
+        self._taken = {"__metadata__"}  # safetensors keeps that name for itself
+        self._load: Counter[str] = Counter()  # the bytes that each device is to write
+
+    def node(self, value: Any, path: _Path = ()) -> Any:
+        if len(path) > DEEPEST_NESTING:
+            raise InvalidArgumentError(f"a tree may nest {DEEPEST_NESTING} deep, and may not hold itself")
+        if isinstance(value, Mapping):
+            items = list(value.items())
+            pairs = [[_key_node(key, path), None] for key, _ in items]
+            order = sorted(range(len(pairs)), key=lambda index: json.dumps(pairs[index][0]))
+            self._note(path, ["dict", [pairs[index][0] for index in order]])
+            for index in order:
+                key, item = items[index]
+                pairs[index][1] = self.node(item, (*path, _label(key)))
+            return ["dict", pairs]
+        if isinstance(value, list | tuple):
+            kind = "list" if isinstance(value, list) else "tuple"
+            self._note(path, [kind, len(value)])
+            return [kind, [self.node(item, (*path, str(index))) for index, item in enumerate(value)]]
+        if isinstance(value, Variable):
+            return self._note(path, ["variable", self._tensor(value._valued(), path), value.trainable])
+        if isinstance(value, Tensor):
+            return self._note(path, self._tensor(value._valued(), path))
+        if isinstance(value, np.ndarray) and not is_masked(value):
+            _check_dtype(value, path)
+            name = self._name(path)
+            self.arrays[name] = np.asarray(value)
+            return self._note(path, ["array", name])
+        return self._note(path, _key_node(value, path))
+
+    def _note(self, path: _Path, node: Any) -> Any:
+        self.facts.append((_place(path), node))
+        return node
+
+    def _name(self, path: _Path) -> str:
+        name = wanted = "/".join(path).encode(errors="backslashreplace").decode() or "tree"
+        number = 1
+        while name in self._taken:
+            number += 1
+            name = f"{wanted}#{number}"
+        self._taken.add(name)
+        return name
+
+    def _tensor(self, handle: Handle, path: _Path) -> Any:
+        if not isinstance(handle.device, ParallelDevice):
+            return ["tensor", self._store(handle, path), self._device_of(handle)]
+        parts = handle.components
+        if not _are_equal(parts):
+            return ["parallel", [self._tensor(part, (*path, str(index))) for index, part in enumerate(parts)]]
+        name = self._store(min(parts, key=lambda part: self._load[str(part.device)]), path)
+        return ["parallel", [["tensor", name, self._device_of(part)] for part in parts]]
+
+    def _store(self, handle: Handle, path: _Path) -> str:
+        name = self._name(path)
+        self._load[str(handle.device)] += handle.spec.nbytes
+        if self._device_of(handle):
+            self.remote[name] = handle
+        else:
+            self.arrays[name] = Tensor(handle)._borrow()
+        return name
+
+    def _device_of(self, handle: Handle) -> str | None:
+        return str(handle.device) if isinstance(handle.device, RemoteDevice) and not self._fetch else None
+
+
+def _are_equal(parts: Sequence[Handle]) -> bool:
+    """Each part is digested where it lives."""
+    if any(part.device._attracts_ops for part in parts) or len({part.settled() for part in parts}) > 1:
+        return False
+    digests = [Tensor(dispatch(DIGEST, [part], device=part.device)[0]) for part in parts]
+    return len({digest.numpy().tobytes() for digest in digests}) == 1
+
+
+def _key_node(value: Any, path: _Path, depth: int = 0) -> Any:
+    """Of a value that can hold no array: a plain one, a set or a key."""
+    if isinstance(value, PLAIN_TYPES):
+        if not isinstance(value, str | bytes) and isinstance(value, np.generic):
+            _check_dtype(value, path)
+        return plain_node(value)
+    for kind, collection in COLLECTIONS.items():
+        if isinstance(value, collection) and len(path) + depth <= DEEPEST_NESTING:
+            nodes = [_key_node(item, path, depth + 1) for item in value]
+            return [kind, nodes if kind == "tuple" else sorted(nodes, key=json.dumps)]
+    raise InvalidArgumentError(
+        f"a value of type {type(value).__name__} in {_place(path)} cannot be saved, since nothing is pickled; use "
+        "arrays, tensors, variables, None, bools, numbers, text, bytes, and lists, tuples, sets and dicts of them"
+    )
+
+
+def _check_dtype(value: Array | np.generic, path: _Path) -> None:
+    try:
+        dtype_code(value.dtype)
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"cannot save {_place(path)}: {error}") from None
+
+
+def _label(key: Any) -> str:
+    return hex(key) if isinstance(key, int) and key.bit_length() > 64 else str(key)
+
+
+def _place(path: _Path) -> str:
+    return repr("/".join(path)) if path else "the tree"

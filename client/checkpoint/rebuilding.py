@@ -1,0 +1,140 @@
+"""Puts a manifest's tree together again, with each tensor read by the device that is to hold it."""
+
+from typing import Any
+
+from eagermesh.client import scopes
+from eagermesh.client.checkpoint import workers
+from eagermesh.client.checkpoint.manifest import Manifest, manifest_name
+from eagermesh.client.checkpoint.values import value_of
+from eagermesh.client.devices import Device
+from eagermesh.client.effects import out_of_turn
+from eagermesh.client.parallel_device import ParallelDevice
+from eagermesh.client.remote_device import RemoteDevice
+from eagermesh.client.tensor import Tensor
+from eagermesh.client.variable import Variable
+from eagermesh.core.checkpoint_paths import StorageError
+from eagermesh.core.checkpoint_shards import read_shard
+from eagermesh.core.checkpoint_storage import Folder
+from eagermesh.core.errors import Error, MismatchError
+
+
+def rebuilt(folder: Folder, manifest: Manifest, node: Any, *, is_local: bool) -> Any:
+    """With `is_local`, every tensor comes to this process."""
+    rebuilder = _Rebuilder(manifest, is_local)
+    with workers.unobserved("restore"):
+        try:
+            value_of(node, rebuilder.plan)
+        except Error:
+            raise
+        except (ValueError, TypeError, LookupError) as error:
+            where = folder.where(manifest_name(manifest.step))
+            raise StorageError(f"the manifest {where!r} is damaged: its tree has {error!r:.200}") from error
+        rebuilder.read(folder)
+        return value_of(node, rebuilder.build)
+
+
+class _Rebuilder:
+    """Where a device is expected, None stands for a plain array."""
+
+    def __init__(self, manifest: Manifest, is_local: bool) -> None:
+        self._manifest = manifest
+        scope = scopes.scope.get()
+        self._wanted = scope if isinstance(scope, ParallelDevice) else None
+        devices = self._wanted._owner if self._wanted else scopes.default_devices()
+        devices.check()
+        self._local = devices.local
+        self._workers = [] if is_local else list(devices.workers.values())
+        self._homes: dict[str, Device] = {} if is_local else {str(device): device for device in devices.all()}
+        self._strays = 0
+        self._parallels: dict[tuple[Device, ...], ParallelDevice] = {}
+        self._reads: dict[tuple[Device | None, str], dict[str, None]] = {}  # names, by device and shard
+        self._values: dict[tuple[Device | None, str], Any] = {}  # by device and name
+
+    def plan(self, node: Any) -> None:
+        """Notes what must be read for a leaf."""
+        match node:
+            case ["array", name]:
+                self._want(None, name)
+            case ["variable", tensor, bool()]:
+                self._plan_on(self._home(tensor), tensor)
+            case _:
+                self._plan_on(self._home(node), node)
+
+    def read(self, folder: Folder) -> None:
+        manifest = self._manifest
+        with out_of_turn(), workers.awaited() as outputs:
+            # Workers first, so that they read while this process does.
+            for device, file in sorted(self._reads, key=lambda key: not isinstance(key[0], RemoteDevice)):
+                for names in workers.batches(list(self._reads[device, file])):
+                    shard, entries = manifest.shards[file], [manifest.tensors[name] for name in names]
+                    values: list[Any]
+                    if isinstance(device, RemoteDevice):
+                        handles = workers.start_read(folder, shard, device, entries)
+                        outputs.append(handles[0])
+                        values = list(handles)
+                    else:
+                        arrays = read_shard(folder, shard, entries)
+                        values = [device._put(array, borrowed=False) if device else array for array in arrays]
+                    self._values.update(zip([(device, name) for name in names], values, strict=True))
+
+    def build(self, node: Any) -> Any:
+        match node:
+            case ["array", name]:
+                return self._values[None, name]
+            case ["variable", tensor, trainable]:
+                value = self.build(tensor)
+                return Variable(value, device=value.device, trainable=trainable)
+        return self._build_on(self._home(node), node)
+
+    def _want(self, device: Device | None, name: str) -> None:
+        self._reads.setdefault((device, self._manifest.tensors[name].file), {})[name] = None
+
+    def _plan_on(self, device: Device, node: Any) -> None:
+        if isinstance(device, ParallelDevice):
+            for component, part in zip(device.components, _parts(node, device), strict=True):
+                self._plan_on(component, part)
+        elif node[0] == "tensor":
+            self._want(device, node[1])
+        else:
+            raise MismatchError(f"a part saved from a nested parallel device cannot be restored on {device}")
+
+    def _build_on(self, device: Device, node: Any) -> Tensor:
+        if isinstance(device, ParallelDevice):
+            return device.wrap(map(self._build_on, device.components, _parts(node, device)))
+        return Tensor(self._values[device, node[1]])
+
+    def _home(self, node: Any) -> Device:
+        return self._wanted if self._wanted and node[0] == "parallel" else self._former_home(node)
+
+    def _former_home(self, node: Any) -> Device:
+        """The device that it was saved from. Devices that are gone are shared out among the workers."""
+        match node:
+            case ["tensor", _, None]:
+                return self._local
+            case ["tensor", _, str() as name]:
+                if name not in self._homes:
+                    self._homes[name] = (
+                        self._workers[self._strays % len(self._workers)] if self._workers else self._local
+                    )
+                    self._strays += 1
+                return self._homes[name]
+            case ["parallel", parts]:
+                components = tuple(map(self._former_home, parts))
+                if components not in self._parallels:
+                    self._parallels[components] = ParallelDevice(components)
+                return self._parallels[components]
+        raise ValueError(f"an unknown node, {node!r:.100}")
+
+
+def _parts(node: Any, device: ParallelDevice) -> list[Any]:
+    """A node for each component. A value that was the same on all fits any number of them."""
+    parts: list[Any] = node[1] if node[0] == "parallel" else [node]
+    size = len(device.components)
+    if len(parts) == size:
+        return parts
+    if all(part[:2] == ["tensor", parts[0][1]] for part in parts):
+        return parts[:1] * size
+    raise MismatchError(
+        f"a saved tensor has its own value on each of {len(parts)} components ({parts[0][1]!r:.200} is the first), "
+        f"so it cannot be restored on a parallel device of {size}; restore it outside that device's scope"
+    )

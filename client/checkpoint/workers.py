@@ -1,0 +1,70 @@
+"""Has workers write and read their own shards. Only names and checksums pass through the client."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeVar
+
+from eagermesh.client import scopes
+from eagermesh.client.devices import Device, Handle
+from eagermesh.client.dispatch import dispatch
+from eagermesh.client.effects import check_untraced
+from eagermesh.client.recording import recording_by
+from eagermesh.client.tensor import Tensor
+from eagermesh.core.checkpoint_shards import Entry, Shard
+from eagermesh.core.checkpoint_storage import Folder
+from eagermesh.core.errors import DeadlineError, Error
+from eagermesh.core.ops_attrs import encode_attrs
+from eagermesh.core.ops_checkpoint import READ, WRITE, as_request
+
+_T = TypeVar("_T")
+
+# Keeps an op's attrs, and a shard's header, far below their limits.
+_MOST_TENSORS = 1000
+
+
+def batches(items: Sequence[_T]) -> list[Sequence[_T]]:
+    return [items[start : start + _MOST_TENSORS] for start in range(0, len(items), _MOST_TENSORS)]
+
+
+@contextlib.contextmanager
+def unobserved(call: str) -> Iterator[None]:
+    """Outside the caller's tapes and device scope."""
+    check_untraced(f"checkpoint.{call}")
+    with recording_by(()), scopes.device(None):
+        yield
+
+
+def start_write(folder: Folder, file: str, device: Device, handles: Mapping[str, Handle]) -> Handle:
+    request = as_request([folder.location, file, list(handles)])
+    return dispatch(WRITE, [request, *handles.values()], device=device)[0]
+
+
+def written(receipt: Handle) -> tuple[Shard, list[Entry]]:
+    shard, entries = json.loads(Tensor(receipt).numpy().tobytes())
+    return Shard(*shard), [Entry(*entry) for entry in entries]
+
+
+def start_read(folder: Folder, shard: Shard, device: Device, entries: Sequence[Entry]) -> list[Handle]:
+    attrs = encode_attrs({"specs": [(entry.dtype, entry.shape) for entry in entries]})
+    return dispatch(READ, [as_request([folder.location, shard, entries])], attrs, device)
+
+
+@contextlib.contextmanager
+def awaited() -> Iterator[list[Handle]]:
+    """Waits for the ops whose outputs are put in the list: all of them, so that none writes after a clean-up."""
+    outputs: list[Handle] = []
+    failures: list[Exception] = []
+    try:
+        yield outputs
+    except Exception as error:
+        failures.append(error)
+    for output in outputs:
+        try:
+            output.wait()
+        except DeadlineError:
+            raise
+        except Error as error:
+            failures.append(error)
+    if failures:
+        raise failures[0]
