@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from eagermesh.collectives.futures import CallFuture
+from eagermesh.core import metrics
 from eagermesh.core.devices import DeviceName
 from eagermesh.core.dtypes import Array
 from eagermesh.core.ops import Op, Scalar, Spec
@@ -30,6 +31,8 @@ class Handle:
         self.spec = spec
         self.array = array  # set if it lives, or is mirrored, in this process
         self.mirrors: tuple[Device, ...] = ()
+        if array is not None:
+            metrics.local_tensors.add(self)
 
     def settled(self) -> Spec:
         """Its spec. If that depends on data, this waits for the op."""

@@ -11,6 +11,7 @@ from eagermesh.client.devices import Device, Handle
 from eagermesh.client.executors import entered
 from eagermesh.client.placement import place
 from eagermesh.client.recording import recorded_as_one, recorders
+from eagermesh.core import metrics
 from eagermesh.core.dtypes import Array, as_dtype, is_masked, packed
 from eagermesh.core.errors import InvalidArgumentError
 from eagermesh.core.ops import SCALAR_TYPES, Op, Scalar, Spec, UnknownSpecError, infer, refusal, scalar_key
@@ -31,6 +32,9 @@ def dispatch(op: Op, operands: Sequence[Any], attrs: str = "", device: Device | 
         specs = infer(op, attrs, *described)
     except UnknownSpecError:
         specs = ()
+    except InvalidArgumentError as error:
+        metrics.count_error(error, "op")
+        raise
     target, trace = place(op, handles, device), tracing.active.get()
     if not specs and not target._attracts_ops:  # a custom device's parts may differ, and their own ops check them
         described = [x.settled() if isinstance(x, Handle) else y for x, y in zip(operands, described, strict=True)]

@@ -10,6 +10,7 @@ import numpy as np
 
 from eagermesh.client import executors
 from eagermesh.client.devices import Device, Handle, Operand
+from eagermesh.core import metrics
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.dtypes import Array
 from eagermesh.core.errors import AbortedError, DeadlineError
@@ -24,13 +25,14 @@ class LocalDevice(Device):
 
     def _execute(self, op: Op, attrs: str, operands: Sequence[Operand], specs: Sequence[Spec]) -> list[Handle]:
         values: list[Any] = [self._mirror(x) if isinstance(x, Handle) else x for x in operands]
+        metrics.ops[op.name] += 1
         try:
             with np.errstate(all="ignore"):
                 results = start(op, self._owner.site, values, attrs)
             if isinstance(results, Future):
                 results = self._await(op, results)
         except Exception as error:
-            raise explain(error, op.name, str(self)) from error
+            raise metrics.count_error(explain(error, op.name, str(self)), "op") from error
         return [Handle(self, Spec(x.shape, x.dtype) if isinstance(x, np.ndarray) else RESOURCE, x) for x in results]
 
     def _put(self, array: Array, *, borrowed: bool) -> Handle:
@@ -47,6 +49,7 @@ class LocalDevice(Device):
         if handle.device is not self and self not in handle.mirrors and not self._is_home_of(handle):
             with self._owner.lock:
                 handle.array = array
+                metrics.local_tensors.add(handle)
                 handle.mirrors += () if self in handle.mirrors else (self,)
         return array
 

@@ -15,7 +15,8 @@ from eagermesh.client.devices import next_id
 from eagermesh.client.op_sender import Sender, Upload, flush_all, if_free
 from eagermesh.collectives.engines import backend
 from eagermesh.collectives.futures import Errands
-from eagermesh.collectives.links.wire import Alarm
+from eagermesh.collectives.links.wire import Alarm, link_of
+from eagermesh.core import metrics
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.dtypes import Array
 from eagermesh.core.errors import DeadlineError, InvalidArgumentError, PeerLostError
@@ -44,6 +45,7 @@ class OpStream:
         self.errands = Errands("results")
         self._task = task
         self._sock = sock
+        self._link = link_of(sock)
         widen(sock)
         self._timeout = timeout
         self._unmarked = 0
@@ -105,6 +107,7 @@ class OpStream:
             return list(self._unanswered.values())
 
     def upload(self, tensor_id: int, array: Array, *, borrowed: bool) -> None:
+        metrics.sent[self._link, "uploads"] += array.nbytes
         if borrowed and array.nbytes > INLINE_BYTES:
             number, sent = self._expect(None)
             self.outbox.put(Upload(tensor_id, array, number))
@@ -115,7 +118,7 @@ class OpStream:
     def wait(self, reply: Reply, call: str) -> Any:
         outcome = self.outcome(reply, call)
         if isinstance(outcome, Failure):
-            raise outcome.error()
+            raise metrics.count_error(outcome.error(), "remote")
         return outcome
 
     def outcome(self, reply: Reply, call: str) -> Any:
@@ -129,7 +132,8 @@ class OpStream:
                 return reply.result(deadline.remaining(1))
             waiting = f"{call} has waited {deadline.elapsed:.0f} s for {self._task}"
             if deadline.expired:
-                raise DeadlineError(f"{waiting}; to wait longer, raise op_timeout or EAGERMESH_TIMEOUT")
+                late = DeadlineError(f"{waiting}; to wait longer, raise op_timeout or EAGERMESH_TIMEOUT")
+                raise metrics.count_error(late, "remote")
             if deadline.report_due():
                 log.warning("%s", waiting)
 
@@ -204,6 +208,8 @@ class OpStream:
 
     def _hear(self, message: Any, arrays: Sequence[Array | Failure]) -> None:
         number, failure, value = message
+        if arrays and not isinstance(arrays[0], Failure):
+            metrics.received[self._link, "fetches"] += arrays[0].nbytes
         if number is None:
             self.fail(Failure(*failure))
         else:

@@ -14,6 +14,7 @@ from eagermesh.client.op_sender import flush_all
 from eagermesh.client.op_stream import OpStream, Reply
 from eagermesh.client.origins import origin
 from eagermesh.collectives.futures import CallFuture
+from eagermesh.core import metrics
 from eagermesh.core.devices import cpu_of
 from eagermesh.core.dtypes import Array, dtype_from_code, packed
 from eagermesh.core.errors import StaleHandleError
@@ -71,8 +72,9 @@ class RemoteDevice(Device):
                 self.close(self._closed)
         if failure := lease.stream.failure:
             if not self._closed and (cause := self._diagnose(lease)):
-                raise StaleHandleError(f"{cause}; to use the task again, call update_server_def()")
-            raise failure.error()
+                stale = StaleHandleError(f"{cause}; to use the task again, call update_server_def()")
+                raise metrics.count_error(stale, "remote")
+            raise metrics.count_error(failure.error(), "remote")
         return lease
 
     def close(self, failure: Failure) -> None:

@@ -19,6 +19,7 @@ from eagermesh.collectives.futures import Errands
 from eagermesh.collectives.pacing import NOTICE_WAIT_SECS, TICK_SECS
 from eagermesh.collectives.seat import Seat
 from eagermesh.collectives.standing import Standing
+from eagermesh.core import metrics
 from eagermesh.core.deadline import Deadline, checked_seconds
 from eagermesh.core.errors import AbortedError, DeadlineError, Error, InvalidArgumentError, PeerLostError
 
@@ -165,6 +166,8 @@ class Channel:
         self._deadline = deadline
         try:
             try:
+                self._engine.count_into(tally := metrics.collectives[kind.__name__])
+                tally[metrics.CALLS] += not records  # or else the shortcut has counted it
                 if name is not None and not is_name(name):
                     raise InvalidArgumentError(
                         f"name must be text of up to {LONGEST_NAME} characters, not {name!r:.80}"
@@ -180,6 +183,7 @@ class Channel:
             return result
         except BaseException as error:
             if isinstance(error, Exception) and session.in_step:
+                metrics.count_error(error, "collective")
                 raise
             self._fail(error)
         finally:
@@ -193,6 +197,7 @@ class Channel:
         if not isinstance(cause, Error):
             described = type(error).__name__ + (f": {error}" if str(error) else "")
             cause = AbortedError(f"rank {rank} was interrupted inside a collective by {described}")
+        metrics.count_error(cause, "collective")
         self._standing.end(cause)
         if isinstance(error, ConnectionAbortedError):  # the engine's word for a peer that broke the protocol
             raise cause from None

@@ -15,6 +15,7 @@ from eagermesh.collectives.pacing import TICK_SECS
 from eagermesh.collectives.roster import Ending
 from eagermesh.collectives.seat import Seat
 from eagermesh.collectives.standing import Standing
+from eagermesh.core import metrics
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.errors import AbortedError, DeadlineError, Error
 
@@ -127,4 +128,5 @@ class NamedCalls:
             calls = [call for queue in self._waiting.values() for call in queue]
             self._waiting.clear()
         for call in calls:
+            metrics.count_error(error, "collective")
             call.future.set_exception(error if str(error).startswith(call.title) else self._roster.refusal(call.title))

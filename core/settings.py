@@ -72,6 +72,13 @@ def data_port() -> int:
     return whole_number(variable("EAGERMESH_DATA_PORT") or 0, "EAGERMESH_DATA_PORT", 0, 65535)
 
 
+def metrics_port(rank: int) -> int | None:
+    """EAGERMESH_METRICS_PORT plus the rank."""
+    if not (text := variable("EAGERMESH_METRICS_PORT")):
+        return None
+    return whole_number(text, "EAGERMESH_METRICS_PORT (--metrics-port)", 1, 65535 - rank) + rank
+
+
 def bind() -> str | None:
     """The IP address at which to listen, if it is not the one that peers dial."""
     text = variable("EAGERMESH_BIND")

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from eagermesh.collectives.links.wire import link_of
+from eagermesh.core import metrics
 from eagermesh.core.dtypes import Array, dtype_code
 from eagermesh.core.errors import (
     DeadlineError,
@@ -25,6 +27,7 @@ from eagermesh.core.site import Site
 from eagermesh.server.eager_functions import Functions
 from eagermesh.server.eager_groups import Groups
 from eagermesh.server.eager_parking import Job, Parking
+from eagermesh.server.eager_profile import Recording, follow
 from eagermesh.server.eager_protocol import Failure, decode_member, send_frame, send_value
 from eagermesh.server.eager_store import Pending, Store
 from eagermesh.server.eager_transfers import Puller
@@ -43,6 +46,7 @@ class Executor:
     ) -> None:
         self._site = site
         self._sock = sock
+        self._link = link_of(sock)
         self._store = store
         self._parking = parking
         self._puller = puller
@@ -51,6 +55,7 @@ class Executor:
         self._unreported: list[tuple[int, Failure]] = []
         self._bytes_from_client = 0
         self._bytes_to_client = 0
+        self.recording: Recording | None = None
 
     def execute(self, instruction: Any, arrays: Iterator[Array | Failure]) -> None:
         """Raises only if the instruction is malformed, too many wait, or the client has gone."""
@@ -87,6 +92,8 @@ class Executor:
             case ["stats", request]:
                 groups = [chain for chain in self._parking.chains if isinstance(chain, tuple)]
                 self._parking.after_chains(groups, lambda: self._answer(request, self._stats()))
+            case ["profile", request, action]:
+                follow(self, request, action)
             case _:
                 raise InvalidArgumentError("there is no such instruction, or it lacks an argument")
         self._parking.run_ready()
@@ -108,6 +115,7 @@ class Executor:
             self._parking.submit(job, values)
             self._parking.run_ready()
             return
+        metrics.ops[name] += 1
         try:
             for output, result in zip(outputs, run(op, np, values, attrs), strict=True):
                 store.put(output, result)
@@ -135,12 +143,14 @@ class Executor:
             return spoiled[:1] * output_count
         if op is None:
             raise LookupError("this worker has no such op; start it with --load and the module that defines the op")
+        metrics.ops[op.name] += 1
         return start(op, self._site, values, attrs)
 
     def _blame(self, name: str, origin: str, outputs: Sequence[int], cause: BaseException) -> Failure:
         return self._note(outputs, Failure.of(explain(cause, name, self._site.task, origin)))
 
     def _note(self, outputs: Sequence[int], failure: Failure) -> Failure:
+        metrics.count_error(failure.error(), "op")
         if len(self._unreported) < _MOST_UNREPORTED:
             self._unreported.append((outputs[0] if outputs else 0, failure))
         return failure
@@ -152,13 +162,16 @@ class Executor:
             )
         else:
             self._bytes_from_client += value.nbytes
+            metrics.received[self._link, "uploads"] += value.nbytes
         self._store.put(tensor_id, value)
 
     def _once_there(self, tensor_id: int, then: Callable[[Any], None]) -> None:
         self._parking.after([self._store.get(tensor_id)], lambda values: then(*values))
 
     def _fetch(self, request: int, value: Array | Failure) -> None:
-        self._bytes_to_client += send_value(self._sock, request, value)
+        size = send_value(self._sock, request, value)
+        self._bytes_to_client += size
+        metrics.sent[self._link, "fetches"] += size
 
     def _describe(self, request: int, value: Any) -> None:
         if isinstance(value, Failure):

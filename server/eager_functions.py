@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from eagermesh.core import metrics
 from eagermesh.core.errors import Error, ResourceExhaustedError, StaleHandleError
 from eagermesh.core.programs import MAX_NODES, Program, Running
 from eagermesh.core.resources import DONE
@@ -64,6 +65,7 @@ class Functions:
             return spoiled[:1] * output_count
         if isinstance(program, Failure):
             raise program.error()
+        metrics.function_calls += 1
         running = program.run(self._site, values)
         try:
             next(running)

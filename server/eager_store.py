@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from eagermesh.core import metrics
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.dtypes import Array
 from eagermesh.core.errors import DeadlineError, StaleHandleError
@@ -41,6 +42,7 @@ class Store:
         self._arrival = threading.Condition()
         self._waiters = 0
         self._sealed = False
+        metrics.stores.add(self)
 
     def put(self, tensor_id: int, value: Value) -> None:
         self._values[tensor_id] = value

@@ -7,7 +7,9 @@ from concurrent.futures import Future
 
 from eagermesh.collectives.links.dialler import Dialler
 from eagermesh.collectives.links.liveness import Liveness
+from eagermesh.collectives.links.wire import link_of
 from eagermesh.collectives.mesh import Member
+from eagermesh.core import metrics
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.dtypes import Array
 from eagermesh.core.errors import (
@@ -46,7 +48,8 @@ def _answer_pull(sock: socket.socket, tensor_id: int, value: Value) -> None:
     if isinstance(value, Pending):
         send_frame(sock, [tensor_id, None, None])
     else:
-        send_value(sock, tensor_id, value)
+        size = send_value(sock, tensor_id, value)
+        metrics.sent[link_of(sock), "mirrors"] += size
 
 
 class _Source:
@@ -155,6 +158,7 @@ class Puller:
         if isinstance(arrays[0], Failure):
             raise ResourceExhaustedError(f"a mirror on {self._task} failed: {arrays[0].message}")
         self.bytes_pulled += arrays[0].nbytes
+        metrics.received[link_of(sock), "mirrors"] += arrays[0].nbytes
         return arrays[0]
 
     def interrupt(self) -> None:

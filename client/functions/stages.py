@@ -15,6 +15,7 @@ from eagermesh.client.functions.partition import CLIENT, Stage, partition
 from eagermesh.client.local_device import LocalDevice
 from eagermesh.client.op_stream import OpStream
 from eagermesh.client.remote_device import RemoteDevice
+from eagermesh.core import metrics
 from eagermesh.core.errors import InvalidArgumentError
 from eagermesh.core.graph import COND, Dataflow, Edge
 from eagermesh.core.ops import Spec
@@ -88,6 +89,7 @@ class _TaskPart(_Part):
 
     def _run_here(self, device: LocalDevice, inputs: Sequence[Handle]) -> list[np.ndarray]:
         arrays = [x.array if x.array is not None else device._mirror(x) for x in inputs]
+        metrics.function_calls += 1
         try:
             running = self._program.run(device._owner.site, arrays)
             with np.errstate(all="ignore"):
@@ -99,7 +101,7 @@ class _TaskPart(_Part):
         except StopIteration as end:
             return list(end.value)
         except Exception as error:
-            raise explain(error, self._name, str(device)) from error
+            raise metrics.count_error(explain(error, self._name, str(device)), "op") from error
 
 
 class _ClientPart(_Part):

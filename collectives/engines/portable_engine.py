@@ -14,6 +14,7 @@ from eagermesh.collectives.algorithms.opening import Leg
 from eagermesh.collectives.algorithms.plan import Action, Place, Recipe, Space, Step
 from eagermesh.collectives.engines.portable_lane import Lane, sleep_on
 from eagermesh.collectives.pacing import TICK_SECS
+from eagermesh.core import metrics
 from eagermesh.core.dtypes import DTYPES, Array, bytes_of
 
 _HEADER = struct.Struct("<IIII")  # sizes of the record and its signature, call number, group
@@ -51,6 +52,10 @@ class Engine:
         self.number = self.finished = self.claims = self.caller = 0
         self.busy = False
         self._signature, self._began, self._next_tick = b"", 0.0, 0.0
+        self._tally = metrics.new_tally()
+
+    def count_into(self, tally: Array) -> None:
+        self._tally = tally
 
     def call(self, *arguments: object) -> Any:
         return self._on_miss(*arguments, None)
@@ -128,7 +133,10 @@ class Engine:
                     else:
                         left[key] = following
             if not moved:
+                began = time.monotonic_ns()
                 sleep_on([(self._lanes[peer], event) for peer, event in left], TICK_SECS)
+                waited = time.monotonic_ns() - began
+                self._tally[metrics.NANOSECONDS_WAITED] += waited
             if left and time.monotonic() - self._next_tick >= TICK_SECS:
                 self._on_wait(self._signature, self._began, None, () if moved else tuple(peer for peer, _ in left))
                 self._next_tick = time.monotonic()

@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 
 from eagermesh.collectives.pacing import TICK_SECS
+from eagermesh.core import metrics
 from eagermesh.core.dtypes import Array, bytes_of
 
 
@@ -17,6 +18,10 @@ class Lane:
         self._socket.setblocking(False)
         self.error = 0
         self.reading = self.writing = False
+        self._tally = metrics.new_tally()
+
+    def count_into(self, tally: Array) -> None:
+        self._tally = tally
 
     def move(self, view: memoryview, event: int) -> int:
         """Reads (POLLIN) or writes (POLLOUT) what it can without waiting."""
@@ -29,6 +34,7 @@ class Lane:
             return 0
         if not moved:
             self.error = errno.ECONNRESET
+        self._tally[metrics.RECEIVED if event == select.POLLIN else metrics.SENT] += moved
         return moved
 
     def read(self, parts: Sequence[Array], done: Array, patience: float) -> bool:

@@ -18,7 +18,7 @@ from eagermesh.collectives.links.sharing import Shared, share
 from eagermesh.collectives.links.wire import TunnelSocket, encode_note, is_local
 from eagermesh.collectives.pacing import NOTICE_WAIT_SECS, TICK_SECS
 from eagermesh.collectives.roster import Ending, Roster
-from eagermesh.core import forking
+from eagermesh.core import forking, metrics
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.errors import ConfigError, DeadlineError, Error, PeerLostError
 
@@ -111,6 +111,8 @@ class Linker:
             for peer, sock in sockets.items():
                 lanes.by_rank[peer] = forking.disable_in_child(backend.Lane(sock.fileno()))
                 lanes.transports[peer] = "grpc" if isinstance(sock, TunnelSocket) else "tcp"
+            for peer, lane in lanes.by_rank.items():
+                lane.count_into(metrics.lanes.lend(lane, lanes.transports[peer], purpose))
             failing.pop_all()
         return lanes
 

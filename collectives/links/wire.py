@@ -60,6 +60,11 @@ def is_local(sock: socket.socket) -> bool:
     return sock.family == socket.AF_UNIX and not isinstance(sock, TunnelSocket)
 
 
+def link_of(sock: socket.socket) -> str:
+    """Its label in the metrics."""
+    return "grpc" if isinstance(sock, TunnelSocket) else "unix" if is_local(sock) else "tcp"
+
+
 def local_pid(sock: socket.socket) -> int | None:
     """The process at the other end, if it is on this host and visible from this one."""
     if not is_local(sock):

@@ -20,6 +20,7 @@ from eagermesh.collectives.messages.reader import Message
 from eagermesh.collectives.pacing import NOTICE_WAIT_SECS
 from eagermesh.collectives.seat import Seat
 from eagermesh.collectives.standing import Standing
+from eagermesh.core import metrics
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.dtypes import Array
 from eagermesh.core.errors import AbortedError, DeadlineError, Error, PeerLostError
@@ -50,17 +51,21 @@ class Post:
         self._outboxes = {rank: Outbox(lane) for rank, lane in seat.message_lanes.by_rank.items()}
         self._draining: set[int] = set()
 
+    @metrics.counting_errors("message")
     def send(self, x: Any, dst: Any, tag: Any, timeout: Any) -> None:
         self._send(self._parcel(x, dst, tag, timeout), after_earlier=True)
 
+    @metrics.counting_errors("message")
     def send_later(self, x: Any, dst: Any, tag: Any, timeout: Any) -> CallFuture:
         return self._send_later(self._parcel(x, dst, tag, timeout))
 
+    @metrics.counting_errors("message")
     def receive(self, src: Any, tag: Any, out: Any, timeout: Any) -> Any:
         """With `ANY` as the source, gives the source too."""
         request = self._request(src, tag, out, timeout)
         return self._open(request, self._inbox.receive(request), src is ANY)
 
+    @metrics.counting_errors("message")
     def receive_later(self, src: Any, tag: Any, out: Any, timeout: Any) -> CallFuture:
         request, future = self._request(src, tag, out, timeout), CallFuture()
         future.withdraw = partial(self._inbox.withdraw, request)
@@ -69,6 +74,7 @@ class Post:
         )
         return future
 
+    @metrics.counting_errors("message")
     def exchange(self, x: Any, dst: Any, src: Any, tag: Any, out: Any, timeout: Any) -> Any:
         """Sends and receives at once, so that a ring of ranks needs no buffer however large the arrays are."""
         parcel, request = self._both(x, dst, src, tag, out, timeout)
@@ -88,6 +94,7 @@ class Post:
             raise
         return self._open(request, received)
 
+    @metrics.counting_errors("message")
     def exchange_later(self, x: Any, dst: Any, src: Any, tag: Any, out: Any, timeout: Any) -> CallFuture:
         parcel, request = self._both(x, dst, src, tag, out, timeout)
         future, received = CallFuture(), CallFuture()

@@ -88,6 +88,26 @@ static inline bool can_hold(PyObject *object, int type, int ndim, const npy_intp
     return is_packed(object) && PyArray_ISWRITEABLE(array) && has_form(array, type, ndim, shape);
 }
 
+/* A tally is an array of two counts, which core/metrics.py reads. */
+enum { SENT, RECEIVED };
+enum { CALLS, NANOSECONDS_WAITED };
+
+static inline bool is_tally(PyObject *object)
+{
+    bool fits = can_hold(object, dtypes[INT64]->type_num, 1, &(npy_intp){2});
+    if (!fits)
+        PyErr_SetString(PyExc_ValueError, "a tally is a writable array of two int64 counts");
+    return fits;
+}
+
+static inline _Atomic uint64_t *counts_of(PyObject *tally) { return PyArray_DATA((PyArrayObject *)tally); }
+
+/* For a count that only one thread writes at a time, which needs no locked instruction. */
+static inline void add_alone(_Atomic uint64_t *count, uint64_t more)
+{
+    atomic_store_explicit(count, atomic_load_explicit(count, memory_order_relaxed) + more, memory_order_relaxed);
+}
+
 static inline bool is_plain_timeout(PyObject *timeout)
 {
     int overflow;

@@ -75,16 +75,26 @@ static bool tick(Engine *engine, int need_count)
 
 bool keep_going(Engine *engine) { return !engine->thread || now() < engine->next_tick || tick(engine, 0); }
 
+static void count_wait(Engine *engine, Stall *stall, int64_t until)
+{
+    int64_t from = stall->counted ? stall->counted : stall->since;
+    if (engine->tally && until > from) {
+        atomic_fetch_add_explicit(&counts_of(engine->tally)[NANOSECONDS_WAITED], until - from, memory_order_relaxed);
+        stall->counted = until;
+    }
+}
+
 bool wait_for(Engine *engine, Stall *stall, int need_count)
 {
+    unsigned yields = stall->yields;
     bool lingers = linger(stall, engine->needs, need_count);
     if (stall_length(stall) >= LONGEST_WAIT_WITH_GIL)
         release_gil(engine);
-    if (!engine->thread)
-        return true;
     bool interrupted =
         !lingers && sleep_on(engine->needs, need_count, engine->sockets, -1, engine->next_tick - stall->latest);
-    return (!interrupted && stall->latest < engine->next_tick) || tick(engine, need_count);
+    /* A stall may end with one long yield or sleep. Spinning gets no further look at the clock. */
+    count_wait(engine, stall, lingers && stall->yields == yields ? stall->latest : now());
+    return !engine->thread || (!interrupted && stall->latest < engine->next_tick) || tick(engine, need_count);
 }
 
 /* The peer's memory is out of reach. Python learns why from its notices, and raises. */
@@ -208,6 +218,17 @@ static PyObject *engine_run(Engine *engine, PyObject *args)
     return outcome == FAILED ? NULL : outcome == DONE ? Py_NewRef(Py_None) : list_records(engine);
 }
 
+/* count_into(tally): where the next call's waits go, and the calls and waits of its repeats. */
+static PyObject *engine_count_into(Engine *engine, PyObject *tally)
+{
+    if (engine->running)
+        return PyErr_Format(PyExc_ConnectionAbortedError, "the engine is in use");
+    if (!is_tally(tally))
+        return NULL;
+    Py_XSETREF(engine->tally, Py_NewRef(tally));
+    Py_RETURN_NONE;
+}
+
 static PyObject *engine_stop(Engine *engine, PyObject *unused)
 {
     engine->failed = true;
@@ -290,6 +311,7 @@ static void engine_dealloc(Engine *engine)
     for (size_t table = 0; table < sizeof tables / sizeof *tables; table++)
         PyMem_Free(tables[table]);
     Py_XDECREF(engine->lane_objects);
+    Py_XDECREF(engine->tally);
     Py_XDECREF(engine->on_wait);
     Py_XDECREF(engine->on_miss);
     Py_XDECREF(engine->on_failure);
@@ -300,6 +322,7 @@ static PyMethodDef methods[] = {
     {"call", (PyCFunction)(void *)engine_call, METH_FASTCALL},
     {"run", (PyCFunction)engine_run, METH_VARARGS},
     {"remember", (PyCFunction)engine_remember, METH_VARARGS},
+    {"count_into", (PyCFunction)engine_count_into, METH_O},
     {"stop", (PyCFunction)engine_stop, METH_NOARGS},
     {NULL},
 };

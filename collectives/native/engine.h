@@ -63,6 +63,7 @@ typedef struct {
     /* The call in progress. */
     Call *call;
     PyObject *timeout;
+    PyObject *tally; /* of its kind, or NULL */
     Span *arrays[2]; /* inputs and outputs */
     int array_counts[2];
     size_t shift; /* how far the plan's loop has moved along them */

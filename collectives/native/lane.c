@@ -166,7 +166,7 @@ static size_t socket_result(Lane *lane, ssize_t moved)
 size_t lane_write(Lane *lane, const struct iovec *parts, int count, size_t skip)
 {
     if (lane->out)
-        return ring_write(lane, parts, count, skip);
+        return count_bytes(lane, SENT, ring_write(lane, parts, count, skip));
     for (; count && skip >= parts->iov_len; parts++, count--)
         skip -= parts->iov_len;
     if (!count)
@@ -175,23 +175,23 @@ size_t lane_write(Lane *lane, const struct iovec *parts, int count, size_t skip)
     struct msghdr message = {.msg_iov = rest, .msg_iovlen = least(count, MOST_PARTS)};
     memcpy(rest, parts, message.msg_iovlen * sizeof *rest);
     rest[0] = (struct iovec){(char *)parts->iov_base + skip, parts->iov_len - skip};
-    return socket_result(lane, sendmsg(lane->socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL));
+    return count_bytes(lane, SENT, socket_result(lane, sendmsg(lane->socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL)));
 }
 
 size_t lane_read(Lane *lane, char *into, size_t size)
 {
     if (lane->in)
-        return ring_read(lane, into, size);
+        return count_bytes(lane, RECEIVED, ring_read(lane, into, size));
     if (lane->lookahead_start == lane->lookahead_end) {
         if (size >= LOOKAHEAD_BYTES)
-            return socket_result(lane, recv(lane->socket, into, size, MSG_DONTWAIT));
+            return count_bytes(lane, RECEIVED, socket_result(lane, recv(lane->socket, into, size, MSG_DONTWAIT)));
         lane->lookahead_start = 0;
         lane->lookahead_end = socket_result(lane, recv(lane->socket, lane->lookahead, LOOKAHEAD_BYTES, MSG_DONTWAIT));
     }
     size = least(size, lane->lookahead_end - lane->lookahead_start);
     memcpy(into, lane->lookahead + lane->lookahead_start, size);
     lane->lookahead_start += size;
-    return size;
+    return count_bytes(lane, RECEIVED, size);
 }
 
 static char *map_whole(int descriptor, size_t *size)
@@ -281,6 +281,7 @@ static void lane_dealloc(Lane *lane)
         PyObject_ClearWeakRefs((PyObject *)lane);
     release(lane);
     PyMem_Free(lane->lookahead);
+    Py_XDECREF(lane->tally);
     Py_TYPE(lane)->tp_free(lane);
 }
 
@@ -294,6 +295,16 @@ static PyObject *lane_attach_arena(Lane *lane, PyObject *args)
     if (!(lane->arena = map_whole(descriptor, &lane->arena_bytes)))
         return NULL;
     madvise(lane->arena, lane->arena_bytes, MADV_DONTDUMP); /* a core dump would fill every hole */
+    Py_RETURN_NONE;
+}
+
+static PyObject *lane_count_into(Lane *lane, PyObject *tally)
+{
+    if (lane->tally)
+        return PyErr_Format(PyExc_ValueError, "a lane has one tally");
+    if (!is_tally(tally))
+        return NULL;
+    lane->tally = Py_NewRef(tally);
     Py_RETURN_NONE;
 }
 
@@ -313,6 +324,7 @@ static PyObject *lane_after_fork(Lane *lane, PyObject *unused)
 
 static PyMethodDef methods[] = {
     {"attach_arena", (PyCFunction)lane_attach_arena, METH_VARARGS},
+    {"count_into", (PyCFunction)lane_count_into, METH_O},
     {"read", (PyCFunction)lane_read_parts, METH_VARARGS},
     {"write", (PyCFunction)lane_write_parts, METH_VARARGS},
     {"send_at_once", (PyCFunction)(void *)lane_send_at_once, METH_FASTCALL},

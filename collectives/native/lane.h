@@ -35,6 +35,8 @@ typedef struct {
     _Alignas(128) _Atomic uint32_t reader_sleeps, writer_sleeps;
     _Atomic int writer_cpu;
     _Alignas(128) Gate gate;
+    /* Bytes that the writer took from the reader's arrays, and put there, which the reader has yet to count. */
+    _Alignas(128) _Atomic uint64_t taken, given;
 } Ring;
 
 typedef struct {
@@ -66,6 +68,8 @@ typedef struct {
 
     char *lookahead; /* saves a socket one system call for each short message */
     size_t lookahead_start, lookahead_end;
+
+    PyObject *tally; /* of bytes, or NULL */
 } Lane;
 
 extern PyTypeObject LaneType;
@@ -75,6 +79,13 @@ static inline size_t half_segment(size_t ring_bytes) { return RING_HEAD_BYTES + 
 static inline char *window_of(const Lane *lane, Ring *ring)
 {
     return (char *)ring + RING_HEAD_BYTES + lane->ring_bytes;
+}
+
+static inline size_t count_bytes(Lane *lane, int direction, size_t bytes)
+{
+    if (bytes && lane->tally)
+        add_alone(&counts_of(lane->tally)[direction], bytes);
+    return bytes;
 }
 
 /* These never block. They return the bytes moved, and set `ended` when no more can be. */

@@ -91,7 +91,9 @@ static bool read_values(Lane *lane, char *into, size_t size, Stall *stall)
         if (!may_wait_on(lane, stall))
             return false;
     /* A pull cannot be taken back, so there is no waiting for the ending. All the values came, so they are whole. */
-    return lane->read.skips_byte = take_whole_offer(lane, into, size);
+    lane->read.skips_byte = take_whole_offer(lane, into, size);
+    count_bytes(lane, RECEIVED, lane->read.skips_byte);
+    return lane->read.skips_byte;
 }
 
 static PyObject *read_plain_message(Lane *lane, const Header *wanted, PyObject *out)
@@ -131,12 +133,15 @@ PyObject *lane_receive_at_once(Lane *lane, PyObject *const *args, Py_ssize_t cou
     if (!lane->in || lane->reading || lane->closed || !set_tag(&wanted, args[0]) || !is_plain_timeout(args[2]))
         Py_RETURN_NONE;
     Position before = lane->read;
+    uint64_t counted = lane->tally ? counts_of(lane->tally)[RECEIVED] : 0;
     PyObject *array = read_plain_message(lane, &wanted, args[1]);
     if (array) {
         lane_signal_read(lane);
         return array;
     }
     lane->read = before;
+    if (lane->tally) /* nobody saw it rise, since the GIL was held */
+        counts_of(lane->tally)[RECEIVED] = counted;
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 

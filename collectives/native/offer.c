@@ -33,7 +33,7 @@ size_t make_offer(Lane *lane, const char *start, size_t size, int64_t patience, 
     }
     uint64_t taken = atomic_fetch_or(&offer->taken, WITHDRAWN);
     lane->is_unreachable = taken & UNREACHABLE;
-    return least(taken & (UNREACHABLE - 1), size);
+    return count_bytes(lane, SENT, least(taken & (UNREACHABLE - 1), size));
 }
 
 /* An offer outlives a writer that was killed, and by then another process may have its pid. */
@@ -54,6 +54,7 @@ static bool take_piece(Lane *lane, Offer *offer, uint64_t taken, char *into, siz
     uint64_t next = pulled ? taken + size : taken | WITHDRAWN | UNREACHABLE;
     bool moved = atomic_compare_exchange_strong(&offer->taken, &taken, next);
     wake_writer(lane);
+    count_bytes(lane, RECEIVED, pulled && moved ? size : 0);
     return pulled && moved;
 }
 

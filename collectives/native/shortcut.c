@@ -15,6 +15,7 @@ typedef struct {
 struct Remembered {
     PyObject *kind, *variant, *name;
     Call *call;
+    PyObject *tally;
     Form argument, result;
     npy_intp shapes[];
 };
@@ -90,6 +91,7 @@ static void forget(Remembered **place)
     Py_DECREF(entry->variant);
     Py_DECREF(entry->name);
     Py_DECREF(entry->call);
+    Py_XDECREF(entry->tally);
     Py_XDECREF(entry->argument.dtype);
     Py_XDECREF(entry->result.dtype);
     PyMem_Free(entry);
@@ -125,6 +127,7 @@ PyObject *engine_remember(Engine *engine, PyObject *args)
     if (!entry)
         return PyErr_NoMemory();
     *entry = (Remembered){Py_NewRef(kind), Py_NewRef(variant), Py_NewRef(name), (Call *)Py_NewRef(call)};
+    entry->tally = Py_XNewRef(engine->tally);
     entry->argument = keep_form(given, entry->shapes);
     entry->result = keep_form(made, entry->shapes + given.ndim);
     bool found;
@@ -197,6 +200,10 @@ static PyObject *repeat(Engine *engine, const Remembered *entry, PyObject *const
 {
     set_spans(engine, INPUT, &entry->argument, argument);
     set_spans(engine, OUTPUT, &entry->result, result);
+    if (engine->tally != entry->tally)
+        Py_XSETREF(engine->tally, Py_XNewRef(entry->tally));
+    if (engine->tally)
+        add_alone(&counts_of(engine->tally)[CALLS], 1);
     Outcome outcome = perform(engine, entry->call, args[TIMEOUT], false);
     if (outcome == DONE) {
         engine->finished = engine->number;

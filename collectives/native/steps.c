@@ -81,6 +81,29 @@ static bool locate(Engine *engine, const Place *place, size_t size, Spot *spot)
     return true;
 }
 
+/* Counts what a step moved through a window or a peer's array. The array's owner cannot see that, so it is told. */
+static inline void count_place(Engine *engine, const Place *place, int direction, size_t size)
+{
+    if (!size) /* then the place may have no lane */
+        return;
+    if (place->owner != HERE) {
+        Lane *lane = engine->lanes[place->owner];
+        atomic_fetch_add(direction == SENT ? &lane->out->given : &lane->out->taken, count_bytes(lane, direction, size));
+    } else if (place->space >= OWN_WINDOW)
+        count_bytes(engine->lanes[place->index], direction, size);
+}
+
+static void count_peers_reaches(Engine *engine)
+{
+    for (int rank = 0; rank < engine->size; rank++) {
+        Lane *lane = engine->lanes[rank];
+        if (lane && lane->in) {
+            count_bytes(lane, SENT, atomic_exchange(&lane->in->taken, 0));
+            count_bytes(lane, RECEIVED, atomic_exchange(&lane->in->given, 0));
+        }
+    }
+}
+
 static size_t advance(Lane *lane, const Step *step, Spot *spot)
 {
     char *next = spot->start + spot->done;
@@ -149,6 +172,8 @@ static bool run_copy(Engine *engine, const Step *step)
         if (!keep_going(engine))
             return false;
     }
+    count_place(engine, step->targets, SENT, step->length);
+    count_place(engine, step->sources, RECEIVED, step->length);
     return true;
 }
 
@@ -214,6 +239,12 @@ static bool run_reduce(Engine *engine, const Step *step)
         if (!keep_going(engine))
             return false;
     }
+    for (int i = 0; i < place_count; i++) {
+        const Place *place = step->targets + i;
+        if (place->owner != HERE || place->space >= OWN_WINDOW)
+            count_place(engine, place, i < step->target_count ? SENT : RECEIVED,
+                        step->length * item_size(arithmetic->dtype, place->partial));
+    }
     return true;
 }
 
@@ -258,5 +289,9 @@ bool run_plan(Engine *engine)
         if (!run_steps(engine, loop_start, loop_stop) || !keep_going(engine))
             return false;
     }
-    return run_steps(engine, loop_stop, plan->steps + plan->count);
+    if (!run_steps(engine, loop_stop, plan->steps + plan->count))
+        return false;
+    if (direct)
+        count_peers_reaches(engine);
+    return true;
 }

@@ -19,6 +19,7 @@ typedef struct {
 typedef struct {
     unsigned spins, yields;
     int64_t since, latest;
+    int64_t counted; /* until when it is in a tally */
 } Stall;
 
 static inline int64_t stall_length(const Stall *stall) { return stall->latest - stall->since; }

@@ -59,6 +59,8 @@ def _sound_arguments(rng, peer, file, x, call):
         "Lane": lambda: (descriptor(), descriptor(), True),
         "Lane.pid": lambda: (rng.choice([0, -1, os.getpid(), None]),),
         "Lane.attach_arena": lambda: (descriptor(),),
+        "Lane.count_into": lambda: (np.zeros(rng.choice([1, 2, 2]), np.int64),),
+        "Engine.count_into": lambda: (np.zeros(rng.choice([1, 2, 2]), np.int64),),
         "Lane.read": transfer,
         "Lane.write": transfer,
         "Lane.send_at_once": lambda: (inputs.array(rng), rng.choice([0, "t" * 64]), None),
