@@ -24,6 +24,8 @@ On an op stream, each of the client's messages is a batch of instructions, which
     ["mark", request]                            answers when it is reached, and not too many ops are set aside
     ["sync", request]                            answers [id, failure] for the first failure since the last, if any
     ["stats", request]
+    ["profile", request, action]                 "start" and ["line", origin] get no answer. "clock" answers the
+                                                 worker's, and "stop" an array that holds its events as JSON
 
 An op that is blocked is set aside with whatever depends on it, and later instructions pass it.
 
