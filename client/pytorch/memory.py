@@ -1,0 +1,63 @@
+"""NumPy's view of a torch tensor's memory."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from eagermesh.core.dtypes import DTYPES, Array, bfloat16
+from eagermesh.core.errors import InvalidArgumentError
+
+_TYPESTRS = {getattr(torch, dtype.name): dtype.str for dtype in DTYPES} | {torch.bfloat16: np.dtype(np.uint16).str}
+
+
+class _Memory:
+    """An array's base. `Tensor.numpy()` would forbid resizing the storage for good, which FSDP and others need."""
+
+    __slots__ = ("__array_interface__", "storage")
+
+    def __init__(self, interface: dict[str, object], storage: torch.UntypedStorage) -> None:
+        self.__array_interface__, self.storage = interface, storage
+
+
+def array_of(tensor: torch.Tensor, *, arithmetic: bool = False) -> Array:
+    """The same memory, with the same strides. Without `arithmetic`, types such as float8 pass as integers."""
+    if not tensor.is_cpu or tensor.layout is not torch.strided:
+        raise InvalidArgumentError(
+            f"expected a dense tensor on the CPU, not a {tensor.layout} one on {tensor.device}; "
+            "convert it with .cpu() or .to_dense()"
+        )
+    if tensor.is_conj() or tensor.is_neg():
+        raise InvalidArgumentError("the tensor is a lazy view; pass tensor.resolve_conj().resolve_neg()")
+    dtype, address = tensor.dtype, tensor.data_ptr()
+    if (typestr := _TYPESTRS.get(dtype)) is None:
+        if arithmetic:
+            raise InvalidArgumentError(f"cannot reduce dtype {dtype}; convert it, for example with .float()")
+        typestr = np.dtype(f"u{dtype.itemsize}").str
+    if address:
+        strides = None if tensor.is_contiguous() else tuple(step * dtype.itemsize for step in tensor.stride())
+        interface = {"version": 3, "data": (address, False), "typestr": typestr, "shape": tensor.shape}
+        array = np.asarray(
+            _Memory(interface | {"strides": strides} if strides else interface, tensor.untyped_storage())
+        )
+    elif tensor.numel():
+        raise InvalidArgumentError(f"this {type(tensor).__name__} has no memory of its own; pass a plain tensor")
+    else:
+        array = np.empty(tensor.shape, typestr)
+    return array.view(bfloat16) if dtype is torch.bfloat16 else array
+
+
+@contextlib.contextmanager
+def filling(arrays: Sequence[Array]) -> Iterator[list[Array]]:
+    """Flat stand-ins to write to. Each is the array's own memory if that is contiguous, and else is copied back."""
+    flats = [array.reshape(-1) if array.flags.carray else np.empty(array.size, array.dtype) for array in arrays]
+    yield flats
+    for array, flat in zip(arrays, flats, strict=True):
+        if not array.flags.carray:
+            array[...] = flat.reshape(array.shape)
+
+
+def apart(source: Array, targets: Sequence[Array]) -> Array:
+    """The source, or a copy if writing to the targets could change it."""
+    return source.copy() if any(np.may_share_memory(source, target) for target in targets) else source

@@ -1,0 +1,171 @@
+"""One of three ranks that check what the backend promises beyond Gloo's answers, and print each check that holds."""
+
+import gc
+import os
+import pickle
+import signal
+import threading
+import tracemalloc
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import ReduceOp
+from torch.nn.parallel import DistributedDataParallel
+
+import eagermesh as em
+import eagermesh.torch
+from tests.processes import wait_until
+
+dist.init_process_group("eagermesh")
+rank = dist.get_rank()
+
+
+def own(length=4):
+    return torch.arange(length, dtype=torch.float32) + rank
+
+
+def total(length=4):
+    return 3 * torch.arange(length, dtype=torch.float32) + 3
+
+
+def threads():
+    return {thread.name for thread in threading.enumerate()}
+
+
+def sockets():
+    return {link for path in Path("/proc/self/fd").iterdir() if "socket:" in (link := os.path.realpath(path))}
+
+
+def only_loopback():
+    inodes = {link.rpartition("[")[2][:-1] for link in sockets()}
+    rows = [line.split() for table in ("tcp", "tcp6") for line in Path("/proc/net", table).read_text().splitlines()]
+    hosts = [row[1].partition(":")[0] for row in rows if row[3] == "0A" and row[9] in inodes]
+    assert hosts and all(host.endswith("0100007F") for host in hosts), hosts
+    assert [os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")] == [str(rank), str(rank), "3"]
+
+
+def no_copy_and_no_thread():
+    tensor, each = own(3 << 18).bfloat16().requires_grad_(), [torch.empty(3 << 18).bfloat16() for _ in range(3)]
+    joined, before = torch.cat(each), threads()
+    tracemalloc.start()
+    dist.all_reduce(tensor)
+    dist.broadcast(tensor, 1)
+    dist.all_gather(each, tensor)
+    dist.all_gather_single(joined, tensor)
+    dist.all_to_all_single(each[0], tensor)
+    dist.reduce_scatter(tensor, each)
+    dist.reduce_scatter_single(tensor, joined)
+    assert tracemalloc.get_traced_memory()[1] < tensor.nbytes / 2
+    tracemalloc.stop()
+    if rank == 0:
+        dist.send(own(), 1)
+    elif rank == 1:
+        dist.recv(own(), 0)
+    assert threads() <= before
+    joined.untyped_storage().resize_(0)
+
+
+def order():
+    tensor, each = own(), [torch.zeros(8)[::2] for _ in range(3)]
+    first = dist.all_reduce(tensor, async_op=True)
+    second = dist.all_gather(each, tensor, async_op=True)
+    doubled = second.get_future().then(lambda future: 2 * future.value()[2])
+    dist.all_reduce(each[0])
+    assert torch.equal(each[0], 3 * total()) and torch.equal(doubled.wait(), 2 * total())
+    assert first.is_completed() and first.is_success() and first.result()[0] is tensor
+
+
+def subgroups():
+    for _ in range(2):
+        pair, alone = dist.new_group([0, 2]), dist.new_group([1])
+        group, tensor = alone if rank == 1 else pair, own()
+        dist.all_reduce(tensor, group=group)
+        assert torch.equal(tensor, own() if rank == 1 else 2 * torch.arange(4.0) + 2)
+        assert dist.get_rank(pair) == [0, -1, 1][rank] and dist.get_backend(group) == "eagermesh"
+        if rank == 2:
+            dist.send(own(), 0, pair)
+        elif rank == 0:
+            assert dist.recv(tensor, group=pair) == 2 and torch.equal(tensor, own() + 2)
+        dist.destroy_process_group(group)
+
+
+def refusals():
+    cases = {
+        r"shape \(4,\) on rank 0": lambda: dist.all_reduce(own(4 + rank)),
+        "AVG is not supported for dtype int64": lambda: dist.all_reduce(own().long(), ReduceOp.AVG),
+        "BAND is not supported for dtype float32": lambda: dist.all_reduce(own(), ReduceOp.BAND),
+        "PREMUL_SUM is not supported": lambda: dist.all_reduce(own(), dist._make_nccl_premul_sum(2.0)),
+        "cannot reduce dtype torch.float8": lambda: dist.all_reduce(own().to(torch.float8_e5m2)),
+        "on the CPU": lambda: dist.broadcast(own().to("meta" if rank else "cpu"), 0),
+        "BOR.* on rank 0": lambda: dist.all_reduce(own().int(), ReduceOp.BAND if rank else ReduceOp.BOR),
+        "rank 1 sends 5 elements": lambda: dist.all_gather([own() for _ in range(3)], own(4 + rank)),
+        "do not split evenly": lambda: dist.all_to_all_single(own(), own(), async_op=True).wait(),
+    }
+    for words, call in cases.items():
+        with pytest.raises(RuntimeError, match=words) as caught:
+            call()
+        assert isinstance(pickle.loads(pickle.dumps(caught.value)), em.MismatchError | em.InvalidArgumentError)
+    dist.all_reduce(tensor := own())
+    assert torch.equal(tensor, total())
+
+
+def timeouts():
+    group = dist.new_group()
+    if rank == 0:
+        work = dist.irecv(tensor := own(), 1)
+        with pytest.raises(em.DeadlineError, match="still going on"):
+            work.wait(timedelta(milliseconds=20))
+        with pytest.raises(em.DeadlineError, match=r"barrier #1 timed out on rank 0 after 0\.05 s"):
+            dist.barrier(group, timeout=timedelta(milliseconds=50))
+    dist.barrier()
+    if rank == 1:
+        dist.send(own(), 0)
+    elif rank == 0:
+        assert work.wait() and torch.equal(tensor, own() + 1)
+    brief = dist.new_group([rank], timedelta(milliseconds=50), use_local_synchronization=True)
+    with pytest.raises(em.DeadlineError, match=r"after 0\.05 s"):
+        brief.recv([own()], 0, 0).wait()
+
+
+def another_init():
+    def end():
+        work = dist.all_reduce(tensor := own(), async_op=True)
+        future = work.get_future()
+        dist.destroy_process_group()
+        assert torch.equal(future.wait()[0], total()) and torch.equal(tensor, total())
+        gc.collect()
+
+    end()
+    before = sockets()
+    dist.init_process_group("eagermesh")
+    dist.new_group()
+    end()
+    wait_until(lambda: len(sockets()) <= len(before))
+    wait_until(lambda: threads() == {"MainThread"})
+    dist.init_process_group("eagermesh")
+
+
+def dead_peer():
+    model = DistributedDataParallel(torch.nn.Linear(4, 2))
+    for _ in range(2):
+        model(own()).sum().backward()
+    loss = model(own()).sum()
+    if rank == 2:
+        dist.recv(own(), 0)
+        dist.recv(own(), 1)
+        os.kill(os.getpid(), signal.SIGKILL)
+    dist.send(own(), 2)
+    with pytest.raises(RuntimeError, match=r"PeerLostError.*rank 2"):
+        loss.backward()
+    with pytest.raises(em.PeerLostError) as caught:
+        dist.all_reduce(own())
+    assert 2 in caught.value.ranks
+    dist.destroy_process_group()
+
+
+for check in only_loopback, no_copy_and_no_thread, order, subgroups, refusals, timeouts, another_init, dead_peer:
+    check()
+    print("passed", check.__name__, flush=True)
