@@ -74,6 +74,7 @@ def main() -> None:
     for part in parts.values():
         for peer in part.peers:
             PEERS[peer].install()
+        part.download()
     jobs.leave_the_network()
     for name, part in parts.items():
         print(name, flush=True)

@@ -69,6 +69,21 @@ def measure(
         return json.load(answer)
 
 
+def measure_in_torch(peer: str, ranks: int, workload: str, sizes: dict[str, int]) -> dict[str, Any]:
+    """Paired figures of the PyTorch backend and Gloo, by size or model."""
+    print(f"  eagermesh and gloo, {ranks} ranks: {workload}", flush=True)
+    with tempfile.NamedTemporaryFile("r") as answer:
+        job = json.dumps(dataclasses.asdict(Job(peer, [workload], sizes, False, answer.name)))
+        command: list[object] = [PEERS[peer].python, "-m", "benchmarks.torch_rank", job]
+        common = {
+            "BENCH_EAGERMESH_SITE": sysconfig.get_path("platlib"),
+            "EAGERMESH_TRANSPORT": "shm",
+            "HF_HUB_OFFLINE": "1",  # the model was fetched before leaving the network
+        }
+        output_of([(command, env | common) for env in _rank_environments("gloo", ranks, tcp=False)])
+        return json.load(answer)
+
+
 def figures_of(library: str, module: str, *arguments: object) -> dict[str, Any]:
     """Runs a module that starts its own workers, and prints one line of figures."""
     print(f"  {library}", flush=True)

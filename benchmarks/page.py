@@ -21,6 +21,8 @@ _TITLES = {
     "ping_pong": "send and recv",
     "remote_ops": "remote ops",
     "step": "training",
+    "torch": "all-reduce in PyTorch",
+    "ddp": "DDP training",
 }
 
 
@@ -43,6 +45,8 @@ def filled(page: str, results: Results) -> str:
 def render(name: str, rows: list[Row]) -> str:
     if name in ("remote_ops", "step"):
         return _on_one_worker(rows)
+    if name == "ddp":
+        return _steps_a_second(rows)
     if name == "workers":
         return _markdown(["Measure", "Result"], [[row["measure"], row["value"]] for row in rows], text_columns=1)
     by_ranks = defaultdict(list)
@@ -73,6 +77,13 @@ def _on_one_worker(rows: list[Row]) -> str:
     peers = dict.fromkeys(row["peer"] for row in rows)
     header = ["Measure", "eagermesh", *(heading for peer in peers for heading in (peer, "ratio"))]
     return _markdown(header, lines.values(), text_columns=1)
+
+
+def _steps_a_second(rows: list[Row]) -> str:
+    lines = [
+        [row["size"], f"{1e6 / row['ours']:.2f}", f"{1e6 / row['theirs']:.2f}", _ratio(row["ratio"])] for row in rows
+    ]
+    return _markdown(["Steps a second", "eagermesh", "Gloo", "ratio"], lines, text_columns=1)
 
 
 def _fresh(by_ranks: dict[int, list[Row]]) -> str:

@@ -1,6 +1,7 @@
 """The parts of the comparison. Each gives its tables' rows, by the name of their place in the page."""
 
 import re
+import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 
 from benchmarks import jobs
 from benchmarks.peers import PEERS
-from benchmarks.timing import FUSED_SIZES, SIZES
+from benchmarks.timing import FUSED_SIZES, MODEL, SIZES
 
 Row = dict[str, Any]
 Tables = dict[str, list[Row]]
@@ -24,6 +25,7 @@ class Part:
     # Takes the peers, the number of ranks and the sizes.
     measure: Callable[[tuple[str, ...], int, dict[str, int]], Tables]
     ranks: tuple[int, ...] = (2, 4)
+    download: Callable[[], None] = lambda: None
 
 
 def against_mpi(
@@ -56,6 +58,17 @@ def against_frameworks(peers: tuple[str, ...], ranks: int, sizes: dict[str, int]
         ]
 
     return {peer: rows(peer) for peer in peers}
+
+
+def in_torch(name: str, peers: tuple[str, ...], ranks: int, sizes: dict[str, int]) -> Tables:
+    """`name` is that of the workload and of its table."""
+    figures = jobs.measure_in_torch(peers[0], ranks, name, sizes)
+    return {name: [{"ranks": ranks, "size": size, "peer": "Gloo", **row} for size, row in figures.items()]}
+
+
+def download_model() -> None:
+    code = "import sys, transformers; transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])"
+    subprocess.run([PEERS["transformers"].python, "-c", code, MODEL], check=True)
 
 
 def without_out(_: tuple[str, ...], ranks: int, sizes: dict[str, int]) -> Tables:
@@ -98,6 +111,8 @@ PARTS = {
     "calls": Part(("openmpi",), partial(against_mpi, {call: call for call in OTHER_CALLS})),
     "fused": Part(MPIS, fused),
     "frameworks": Part(("gloo", "tensorflow"), against_frameworks),
+    "torch": Part(("gloo",), partial(in_torch, "torch"), ranks=(2,)),
+    "ddp": Part(("transformers", "gloo"), partial(in_torch, "ddp"), ranks=(2,), download=download_model),
     "fresh": Part((), without_out),
     "footprint": Part((), footprint),
     "remote-ops": Part(("tensorflow", "torch-rpc"), partial(on_one_worker, "remote_ops"), ranks=(1,)),

@@ -22,7 +22,7 @@ class Peer:
 
     def install(self) -> None:
         home = FOLDER / self.environment
-        if (home / ".ready").exists():
+        if (home / ".ready").exists() and self._installed():
             return
         print(f"installing {self.title} in {home}", flush=True)
         subprocess.run([sys.executable, "-m", "venv", home], check=True)
@@ -30,9 +30,16 @@ class Peer:
         (home / ".ready").touch()
 
     def version(self) -> str:
-        package = self.requirements[0].partition("==")[0]
+        return f"{self._package} {self._installed()[0].version}"
+
+    @property
+    def _package(self) -> str:
+        return self.requirements[0].partition("==")[0]
+
+    def _installed(self) -> list[importlib.metadata.Distribution]:
+        """Peers may share an environment, so one that is ready may still lack this peer."""
         sites = [str(path) for path in (FOLDER / self.environment).glob("lib/*/site-packages")]
-        return f"{package} {next(iter(importlib.metadata.distributions(name=package, path=sites))).version}"
+        return list(importlib.metadata.distributions(name=self._package, path=sites))
 
 
 PEERS = {
@@ -40,5 +47,6 @@ PEERS = {
     "mpich": Peer("MPICH", "mpich", ("mpich", "mpi4py")),
     "gloo": Peer("Gloo", "torch", ("torch==2.13.0",)),
     "torch-rpc": Peer("PyTorch RPC", "torch", ("torch==2.13.0",)),
+    "transformers": Peer("Transformers", "torch", ("transformers", "torch==2.13.0")),
     "tensorflow": Peer("TensorFlow", "tensorflow", ("tensorflow-cpu",)),
 }

@@ -14,6 +14,7 @@ import numpy as np
 SIZES = {"4 B": 4, "4 KiB": 4 << 10, "64 KiB": 64 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20, "128 MiB": 128 << 20}
 FUSED_ARRAYS = 500
 FUSED_SIZES = {f"{FUSED_ARRAYS} arrays of 1 KiB": FUSED_ARRAYS << 10}
+MODEL = "distilbert/distilgpt2"
 BATCH_SECS = 0.01
 CASE_SECS = 0.3
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 9
