@@ -6,21 +6,14 @@ import socket
 import struct
 from dataclasses import dataclass
 
+from eagermesh.client import schedulers
+from eagermesh.client.schedulers import MAX_SIZE, FirstNode, OneNode, Pmi, TorchStore
 from eagermesh.core import settings
 from eagermesh.core.addresses import as_ip, checked_address, checked_host, split_address
-from eagermesh.core.cluster import ServerDef
+from eagermesh.core.cluster import ServerDef, group_tasks
 from eagermesh.core.errors import ConfigError
 
-MAX_SIZE = 1 << 14
-
 _RENDEZVOUS_VARIABLES = ("EAGERMESH_RANK", "EAGERMESH_SIZE", "EAGERMESH_RENDEZVOUS")
-# By launcher: the variables with the job's size and with this task's rank.
-_OTHER_LAUNCHERS = {
-    "torchrun": ("WORLD_SIZE", "RANK"),
-    "Open MPI": ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
-    "MPI": ("PMI_SIZE", "PMI_RANK"),
-    "srun": ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID"),
-}
 _SIOCGIFADDR = 0x8915
 
 
@@ -33,25 +26,48 @@ class Rendezvous:
     address: str
     hosted_here: bool
     own_host: str | None  # None means whichever address leads to the rendezvous
+    step: str = ""  # the name of the srun step, if the address was worked out from one
 
     @property
     def launched(self) -> bool:
         return bool(settings.variable("EAGERMESH_LAUNCHED"))
 
 
-def describe_job() -> Rendezvous | ServerDef | None:
+@dataclass(frozen=True)
+class Scheduled:
+    """A job whose tasks know no address of each other, but have another route."""
+
+    rank: int
+    size: int
+    route: TorchStore | Pmi | OneNode
+
+
+def describe_job() -> Rendezvous | Scheduled | ServerDef | None:
     """None means that this process is on its own."""
-    if any(map(settings.variable, _RENDEZVOUS_VARIABLES)):
+    if settings.variable("EAGERMESH_RANK") or settings.variable("EAGERMESH_SIZE"):
         return _rendezvous()
-    if settings.tf_config():
+    scheduler = schedulers.current()
+    if address := settings.variable("EAGERMESH_RENDEZVOUS"):
+        return _meeting_at(address, *scheduler.place()) if scheduler else _rendezvous()
+    if scheduler is not schedulers.TORCHRUN and settings.tf_config():
         return ServerDef.from_env()
-    for launcher, (size_name, rank_name) in _OTHER_LAUNCHERS.items():
-        if (size := settings.variable(size_name)) not in (None, "1"):
-            raise ConfigError(
-                f"{size_name}={size} shows a {launcher} job of several tasks, but nothing says where they meet; in "
-                f"each task set EAGERMESH_RANK=${rank_name}, EAGERMESH_SIZE=${size_name} and EAGERMESH_RENDEZVOUS "
-                "to a free host:port on rank 0's machine, or pass a ServerDef to init()"
-            )
+    if scheduler is None:
+        return None
+    rank, size = scheduler.place()
+    route = scheduler.route(rank, size)
+    if isinstance(route, FirstNode):
+        return Rendezvous(rank, size, route.address, rank == 0, interface_address(), route.job)
+    return Scheduled(rank, size, route)
+
+
+def sign_of_other_tasks() -> str | None:
+    """What shows that this process is one of several tasks of a job, if anything does."""
+    if (size := settings.variable("EAGERMESH_SIZE")) not in (None, "1"):
+        return f"EAGERMESH_SIZE={size}"
+    if scheduler := schedulers.current():
+        return f"{scheduler.name}'s {scheduler.size_variable}={settings.variable(scheduler.size_variable)}"
+    if settings.tf_config() and len(group_tasks(ServerDef.from_env())) > 1:
+        return "TF_CONFIG"
     return None
 
 
@@ -66,7 +82,11 @@ def _rendezvous() -> Rendezvous | None:
     rank = settings.whole_number(required("EAGERMESH_RANK"), "EAGERMESH_RANK", 0, size - 1)
     if size == 1 and not settings.variable("EAGERMESH_RENDEZVOUS"):
         return None
-    address = checked_address(required("EAGERMESH_RENDEZVOUS"), "EAGERMESH_RENDEZVOUS")
+    return _meeting_at(required("EAGERMESH_RENDEZVOUS"), rank, size)
+
+
+def _meeting_at(address: str, rank: int, size: int) -> Rendezvous:
+    address = checked_address(address, "EAGERMESH_RENDEZVOUS")
     if not split_address(address)[1]:
         raise ConfigError(f"EAGERMESH_RENDEZVOUS is {address!r}, but every task must know the port; choose a free one")
     hosted_here = rank == 0 and not settings.variable("EAGERMESH_LAUNCHED")

@@ -42,19 +42,22 @@ class Introduced:
     def meet(self, tenure: Tenure, deadline: Deadline) -> Muster:
         if isinstance(self.channel, str):
             return self._on_this_machine(self.channel, 0, tenure, deadline)
-        own = {
+        own: dict[str, Any] = {
             "name": socket.gethostname(),
-            "machine": _machine(),
+            "network": _network(),
+            "folder": _folder(),
             "nonce": secrets.token_hex(16),
             "serves": self.server is not None,
         }
         everyone = self.channel.gather("machine", own, deadline)
         # In a rejoin a survivor hosts, since it has the token.
         host = next((rank for rank, task in enumerate(everyone) if task["serves"]), 0)
-        elsewhere = [task["name"] for task in everyone if task["machine"] != own["machine"]]
-        if not elsewhere:
+        elsewhere = [task["name"] for task in everyone if task["network"] != own["network"]]
+        if not elsewhere and all(task["folder"] == own["folder"] for task in everyone):
             return self._on_this_machine(everyone[host]["nonce"], host, tenure, deadline)
-        own_host = interface_address() or _outward_address([self.channel.master, elsewhere[0], socket.gethostname()])
+        own_host = _LOOPBACK
+        if elsewhere:
+            own_host = interface_address() or _outward_address([self.channel.master, elsewhere[0], own["name"]])
         notices = self.channel.gather("notice", self._notice(own_host) if self.rank == host else None, deadline)
         return self._follow(notices[host], host, own_host, tenure, deadline)
 
@@ -109,15 +112,19 @@ def _outward_address(hosts: list[str | None]) -> str:
             if (address := source_address(channels.resolve(host))) and not is_loopback(address):
                 return address
     raise ConfigError(
-        "the tasks do not share one machine and one TMPDIR, but no address beyond loopback leads to "
+        "the tasks are on several machines, but no address beyond loopback leads to "
         f"{' or '.join(dict.fromkeys(filter(None, hosts)))}; set EAGERMESH_INTERFACE to this task's address"
     )
 
 
-def _machine() -> str:
-    """Equal for tasks that have the same loopback and the same private folder. Containers may share only one."""
-    folder = private_folder().stat()
-    marks: list[object] = [socket.gethostname(), folder.st_dev, folder.st_ino]
+def _network() -> str:
+    """Equal for tasks that have the same loopback, which containers on one machine may not."""
+    marks: list[object] = [socket.gethostname()]
     with contextlib.suppress(OSError):  # Linux only
-        marks += [Path("/proc/sys/kernel/random/boot_id").read_text(), Path("/proc/self/ns/net").readlink()]
+        marks = [Path("/proc/sys/kernel/random/boot_id").read_text(), Path("/proc/self/ns/net").readlink()]
     return hashlib.sha256(repr(marks).encode()).hexdigest()[:32]
+
+
+def _folder() -> list[int]:
+    status = private_folder().stat()
+    return [status.st_dev, status.st_ino]

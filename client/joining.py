@@ -1,21 +1,26 @@
 """Starts this task's server, finds the other tasks, and forms their group."""
 
 import logging
+import socket
 import time
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from eagermesh.client.environment import Rendezvous, describe_job
-from eagermesh.client.exchanges import KeyValueStore, StoreExchange
+from eagermesh.client.environment import Rendezvous, Scheduled, describe_job
+from eagermesh.client.exchanges import Exchange, KeyValueStore, StoreExchange
 from eagermesh.client.introductions import Introduced, source_address
 from eagermesh.client.meeting_places import AtRank0, AtRendezvous, MeetingPlace
+from eagermesh.client.pmi import pmi_exchange
+from eagermesh.client.schedulers import OneNode, Pmi
+from eagermesh.client.torch_store import open_store
 from eagermesh.collectives.group import Group
 from eagermesh.collectives.lineage import LOSSES, Muster
 from eagermesh.collectives.member import Member
 from eagermesh.collectives.mesh import solo_group
 from eagermesh.collectives.tenure import Tenure, admit
 from eagermesh.core import settings
-from eagermesh.core.addresses import join_address, split_address
+from eagermesh.core.addresses import is_loopback, join_address, split_address
 from eagermesh.core.cluster import ServerDef, group_tasks, task_name, with_addresses
 from eagermesh.core.deadline import Deadline, checked_seconds
 from eagermesh.core.errors import ConfigError, DeadlineError
@@ -24,6 +29,8 @@ from eagermesh.server.rendezvous import JOB
 from eagermesh.server.server import Server
 
 log = logging.getLogger("eagermesh")
+
+memberships: "weakref.WeakValueDictionary[int, Membership]" = weakref.WeakValueDictionary()  # oldest first
 
 
 @dataclass(frozen=True, repr=False)  # a repr would show the token
@@ -34,6 +41,9 @@ class Membership:
     server: Server | None = None
     server_def: ServerDef | None = None
     token: str | None = None
+
+    def __post_init__(self) -> None:
+        memberships[id(self)] = self
 
     def close(self) -> None:
         try:
@@ -51,6 +61,8 @@ def join(server_def: ServerDef | None = None, startup_timeout: float | None = No
     job = describe_job() if server_def is None else server_def
     if job is None:
         return Membership(_alone(call_timeout))
+    if isinstance(job, Scheduled):
+        return _join_at(Introduced(job.rank, job.size, _channel(job, deadline)), deadline, call_timeout)
 
     own_def = _server_def_for(job, deadline) if isinstance(job, Rendezvous) else job
     server = Server(own_def)
@@ -70,6 +82,16 @@ def placed(server_def: ServerDef, members: Sequence[Member]) -> ServerDef:
     """The same task and cluster, with the addresses that these members really have."""
     cluster = with_addresses(server_def.cluster, {member.task: member.card.address for member in members})
     return ServerDef(cluster, server_def.job_name, server_def.task_index, server_def.config)
+
+
+def _channel(job: Scheduled, deadline: Deadline) -> Exchange | str:
+    if isinstance(job.route, OneNode):
+        return job.route.job
+    if isinstance(job.route, Pmi):
+        return pmi_exchange(job.route.descriptor, job.rank, job.size)
+    store = open_store(job.route, job.rank, deadline)
+    # The prefix keeps it apart from a process group that is made through the same store.
+    return StoreExchange(store, job.rank, job.size, split_address(job.route.address)[0], "eagermesh-init")
 
 
 def _join_at(place: MeetingPlace, deadline: Deadline, timeout: float) -> Membership:
@@ -117,11 +139,26 @@ def _at_rank_0(server: Server, server_def: ServerDef, deadline: Deadline) -> Mee
 
 
 def _server_def_for(job: Rendezvous, deadline: Deadline) -> ServerDef:
+    if job.step:
+        _check_first_node(split_address(job.address)[0], job.own_host)
     ips = _look_up(job.address, deadline)
     own_host = job.own_host or source_address(ips)
     if own_host is None:
         raise ConfigError(f"this machine has no route to {job.address}; check EAGERMESH_RENDEZVOUS")
     return ServerDef({JOB: [join_address(own_host, 0)] * job.size}, JOB, job.rank)
+
+
+def _check_first_node(name: str, own_host: str | None) -> None:
+    """Slurm's name for a node need not be one at which the others can reach it."""
+    instead = "set EAGERMESH_RENDEZVOUS to a free port at that node's IP address, in every task"
+    try:
+        ip = channels.resolve(name)[0]
+    except OSError as error:
+        if error.errno == socket.EAI_AGAIN:
+            return
+        raise ConfigError(f"the step's first node, {name}, does not resolve ({error.strerror}); {instead}") from None
+    if is_loopback(ip) and not is_loopback(name) and not (own_host and settings.bind()):
+        raise ConfigError(f"the step's first node, {name}, resolves to {ip}, which others cannot reach; {instead}")
 
 
 def _look_up(address: str, deadline: Deadline) -> list[str]:

@@ -42,10 +42,10 @@ class AtRendezvous:
     job: Rendezvous
 
     def meet(self, tenure: Tenure, deadline: Deadline) -> Muster:
-        server, job, tasks = self.server, self.job, unplaced_tasks(self.job.size)
+        server, job, tasks = self.server, self.job, unplaced_tasks(self.job.size, self.job.step)
         with contextlib.ExitStack() as hosting:
             if job.hosted_here:
-                hosting.callback(RendezvousHost(job.size, server._token, job.address, server._bind).close)
+                hosting.callback(RendezvousHost(job.size, server._token, job.address, server._bind, job.step).close)
             server.start()
             if job.launched:
                 server._elections.launcher = job.address

@@ -16,6 +16,7 @@ from eagermesh.core import settings
 from eagermesh.core.addresses import checked_address, is_loopback, split_address
 from eagermesh.core.config import Config, ConfigLike, as_config
 from eagermesh.core.errors import ConfigError
+from eagermesh.core.server_def_proto import parse_server_def
 
 log = logging.getLogger("eagermesh")
 
@@ -111,6 +112,18 @@ class ServerDef:
             return cls(*_parse_tf_config(text))
         except ConfigError as error:
             raise ConfigError(f"TF_CONFIG: {error}") from None
+
+    @classmethod
+    def from_bytes(cls, serialized: bytes | bytearray | memoryview) -> Self:
+        """Reads a TensorFlow ServerDef, as its SerializeToString() gives it. Device filters are ignored."""
+        jobs, proto = parse_server_def(serialized)
+        server_def = cls(jobs, proto.job_name, proto.task_index, proto.config or None)
+        if proto.port not in (0, split_address(server_def.address)[1]):
+            raise ConfigError(
+                f"the ServerDef's port is {proto.port}, but a task listens at its address in the cluster, "
+                f"{server_def.address}; unset the port"
+            )
+        return server_def
 
     @property
     def task(self) -> str:

@@ -63,7 +63,7 @@ class Config:
         if not isinstance(serialized, bytes | bytearray | memoryview):
             raise ConfigError(f"expected the bytes of ConfigProto.SerializeToString(), not {type(serialized).__name__}")
         try:
-            proto = _config_proto().FromString(bytes(serialized))
+            proto = message_class(_SCHEMA, "ConfigProto").FromString(bytes(serialized))
         except DecodeError:
             raise ConfigError("these bytes are not a ConfigProto; pass what its SerializeToString() returns") from None
         # Zero means unset there, and a negative thread count means the calling thread alone.
@@ -110,10 +110,10 @@ def limit_threads(config: Config) -> Callable[[], None]:
 
 
 @cache
-def _config_proto() -> Any:
+def message_class(schema: str, name: str) -> Any:
     """In a pool of its own, so that it cannot clash with TensorFlow's in the same process."""
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
     pool = descriptor_pool.DescriptorPool()
-    pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("ConfigProto"))
+    pool.Add(text_format.Parse(schema, descriptor_pb2.FileDescriptorProto()))
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(name))

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from eagermesh.client.environment import sign_of_other_tasks
 from eagermesh.core.errors import ConfigError
 from eagermesh.deploy import endings
 from eagermesh.deploy.endings import Ending
@@ -31,6 +32,11 @@ def launch(size: int, script: str, args: Sequence[str], policy: FailurePolicy | 
     """Runs the job and returns its exit status."""
     if not os.path.exists(script):
         raise ConfigError(f"there is no script {script!r}; give the path of a Python file, without 'python' before it")
+    if sign := sign_of_other_tasks():
+        raise ConfigError(
+            f"{sign} makes this process one of several tasks, and each would start a separate group; "
+            "run `python SCRIPT` in place of `eagermesh run`, and em.init() finds the other tasks"
+        )
     policy = policy or FailurePolicy()
     command = [sys.executable, "--", script, *args]
     out, err = screens = standard_screens()

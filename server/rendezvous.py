@@ -14,17 +14,20 @@ JOB = "worker"
 DELIVERY_SECS = 5.0
 
 
-def unplaced_tasks(size: int) -> dict[str, str]:
-    return {task_name(JOB, rank): "" for rank in range(size)}
+def unplaced_tasks(size: int, job: str = "") -> dict[str, str]:
+    """A scheduler's name for the job stands in for the addresses, so that a task of another job is refused."""
+    return {task_name(JOB, rank): job for rank in range(size)}
 
 
 class RendezvousHost:
     """Serves any number of joins, one after another, by `size` tasks."""
 
-    def __init__(self, size: int, token: str | None, address: str = "127.0.0.1:0", bind: str | None = None) -> None:
+    def __init__(
+        self, size: int, token: str | None, address: str = "127.0.0.1:0", bind: str | None = None, job: str = ""
+    ) -> None:
         tasks = unplaced_tasks(size)
         self._token = token
-        self._gathering = Gathering(pb.Description(task="the rendezvous", cluster=tasks), tasks)
+        self._gathering = Gathering(pb.Description(task="the rendezvous", cluster=unplaced_tasks(size, job)), tasks)
         host, port = split_address(address)
         self._listener = Listener(own_ip(address, token, bind=bind), port, token)
         self._open = True

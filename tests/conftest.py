@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-_JOB_VARIABLES = ("EAGERMESH_", "TF_CONFIG", "WORLD_SIZE", "OMPI_", "PMI_", "SLURM_")
+_JOB_VARIABLES = ("EAGERMESH_", "TF_CONFIG", "WORLD_SIZE", "TORCHELASTIC_", "OMPI_", "PMI_", "SLURM_")
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -30,7 +30,7 @@ def own_folder(monkeypatch, tmp_path):
 
 @pytest.fixture
 def separate_machines(monkeypatch):
-    monkeypatch.setattr(introductions, "_machine", map(str, range(100)).__next__)
+    monkeypatch.setattr(introductions, "_network", map(str, range(100)).__next__)
     monkeypatch.setenv("EAGERMESH_INTERFACE", "127.0.0.2")
 
 
@@ -69,6 +69,18 @@ def test_between_machines_only_a_made_up_token_goes_through_the_store(separate_m
         assert members[1].server.address.startswith("127.0.0.2:")
         assert json.loads(store["eagermesh/notice/roll"])[0]["value"]["token"] == (None if given else members[1].token)
         assert members[1].token == (given or members[0].token)
+
+
+def test_machines_with_no_route_between_them_are_told_what_to_set(separate_machines, monkeypatch):
+    monkeypatch.delenv("EAGERMESH_INTERFACE")
+    monkeypatch.setattr("socket.gethostname", lambda: "localhost")
+    store = Store()
+
+    def join(rank):
+        with pytest.raises(ConfigError, match="set EAGERMESH_INTERFACE"):
+            join_through(store, rank, 2, Deadline(30))
+
+    together(join, 2)
 
 
 @pytest.mark.parametrize("lost", [0, 1])
