@@ -1,7 +1,9 @@
 """Reads what real TensorFlow writes, and compares with its own reader."""
 
 import json
+import os
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 
 import eagermesh as em
 from benchmarks.peers import PEERS
-from tests.commands import finished
+from tests.commands import finished, write_script
 
 pytestmark = [pytest.mark.interop, pytest.mark.timeout(900)]
 
@@ -64,3 +66,43 @@ def test_an_iterator_s_state_is_refused_by_name(written):
     (name,) = (name for name, dtype in reader.get_variable_to_dtype_map().items() if dtype == np.void)
     with pytest.raises(em.InvalidArgumentError, match=r"'iterator/.*has the dtype variant"):
         reader.get_tensor(name)
+
+
+FROM_S3 = """
+    import os, sys
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = "http://127.0.0.1:%d" % server.get_host_and_port()[1]
+    os.environ["AWS_ENDPOINT_URL"] = os.environ["FSSPEC_S3_ENDPOINT_URL"] = endpoint
+
+    import fsspec, numpy as np, pytest
+    import eagermesh as em
+
+    store = fsspec.filesystem("s3", endpoint_url=endpoint)
+    store.mkdir("bucket")
+    store.put(sys.argv[1] + "/", "bucket/", recursive=True)
+    for path in ("slices", "slices.index", "managed", "managed/ckpt-1", "saved_model"):
+        local, remote = (em.CheckpointReader(f"{root}/{path}") for root in (sys.argv[1], "s3://bucket"))
+        assert remote.debug_string() == local.debug_string() != ""
+        for name in local.get_variable_to_shape_map():
+            assert np.array_equal(remote.get_tensor(name), local.get_tensor(name))
+    for path in ("s3://bucket/absent", "s3://absent"):
+        with pytest.raises(FileNotFoundError, match="there is no checkpoint"):
+            em.CheckpointReader(path)
+    server.stop()
+"""
+
+
+def test_the_same_files_on_an_s3_server(written, tmp_path):
+    environment = {
+        "PATH": os.environ["PATH"],
+        "HOME": str(tmp_path),
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+    result = finished(sys.executable, write_script(tmp_path, FROM_S3), written, env=environment, text=True, timeout=110)
+    assert result.returncode == 0, result.stderr[-3000:]
