@@ -117,7 +117,7 @@ class Program:
         slots.update((edge, self._new_slot(None)) for edge in outputs)
         written = [slots[edge] for edge in outputs]
         effects = bool(op and op.has_effects)
-        kernel = op and partial(op.kernel, *(() if effects else (np,)), **decode_attrs(attrs))
+        kernel = partial(op.kernel, *(() if effects else (np,)), **decode_attrs(attrs)) if op else None
         reuses = reuses if name in _IN_PLACE else None
         return _Step(name, kernel, effects, read, written, origin, programs, reuses, [], [])
 
