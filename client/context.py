@@ -118,7 +118,6 @@ class Context(StateMethods):
         if self._membership:
             raise ConfigError("this context already has a group; for another, make a new Context or call init()")
         membership = self._membership = join(server_def, startup_timeout)
-        self._devices.extras["membership"] = membership
         membership.group._on_close(self.close)
         membership.group._make_tensors_with(lambda array: Tensor(self._devices.local._put(array, borrowed=False)))
         if membership.server:

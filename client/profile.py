@@ -11,8 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from eagermesh.client import scopes
-from eagermesh.client.joining import Membership
+from eagermesh.client.joining import Membership, memberships
 from eagermesh.client.profile_format import trace_events
 from eagermesh.client.profile_gathering import Gathering
 from eagermesh.client.profile_probes import PATIENCE_SECS, Probes, users_line
@@ -55,7 +54,8 @@ class _Session:
     def __init__(self, path: str | os.PathLike[str], parts: contextlib.ExitStack) -> None:
         self._pid, self._timeline = os.getpid(), Timeline()
         self._ending: str | None = "still in the block when this was written"
-        membership: Membership | None = scopes.default_devices().extras.get("membership")
+        jobs = [each for each in list(memberships.values()) if _is_open(each)]
+        membership = jobs[0] if jobs else None
         roster = membership.group._seat.roster if membership else None
         self._task = roster.tasks[roster.rank] if roster else "client"
         self._probes = forking.disable_in_child(Probes(self._timeline, self._task))
@@ -69,8 +69,9 @@ class _Session:
         with self._draft():
             pass
         parts.callback(self._in_own_process, self._watch.close)
-        for group in _groups_of(membership) if membership else ():
-            self._watch.add(group)
+        for job in jobs:
+            for group in _groups_of(job):
+                self._watch.add(group)
         parts.callback(self._probes.remove)
         self._probes.install()
         self._block = self._timeline.begin("block", "profile", {})
@@ -124,6 +125,11 @@ class _Session:
                 f"cannot write the profile to {str(self._path)!r}: {getattr(error, 'strerror', None) or error}; "
                 "name a file in a directory that exists, has room, and that every task may write to"
             ) from None
+
+
+def _is_open(membership: Membership) -> bool:
+    participant = membership.group._lineage.participant
+    return not (participant.closed or participant.standing.inherited)
 
 
 def _groups_of(membership: Membership) -> list[Group]:

@@ -13,7 +13,6 @@ from eagermesh.client.functions.concrete import ConcreteFunction
 from eagermesh.client.local_device import LocalDevice
 from eagermesh.client.op_sender import flush_all
 from eagermesh.client.op_stream import OpStream, Reply
-from eagermesh.client.origins import _OURS
 from eagermesh.client.remote_device import RemoteDevice
 from eagermesh.client.worker_group import WorkerGroup
 from eagermesh.collectives.background import Background
@@ -28,13 +27,17 @@ from eagermesh.server.eager_protocol import Failure
 PATIENCE_SECS = 30.0
 ANSWER_SECS = 10.0
 
-_MESSAGE_ARGUMENTS = {"send": ("x", "dst", "tag"), "recv": ("src", "tag"), "recv_any": ("tag",)}
-_MESSAGE_ARGUMENTS["sendrecv"] = ("x", "dst", "src")
+_MESSAGE_ARGUMENTS = {
+    "send": ("x", "dst", "tag"),
+    "recv": ("src", "tag"),
+    "recv_any": ("tag",),
+    "sendrecv": ("x", "dst", "src"),
+}
 
 
 def users_line() -> str:
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__package__") in (*_OURS, "eagermesh.core"):
+    while frame.f_back and str(frame.f_globals.get("__package__")).partition(".")[0] in ("eagermesh", "torch"):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from eagermesh.collectives.channel import Channel, Request, is_name
 from eagermesh.collectives.group import Group
+from eagermesh.collectives.lineage import Lineage
 from eagermesh.collectives.participant import Participant
 from eagermesh.core.deadline import Deadline
 from eagermesh.core.timeline import BACKGROUND, Swaps, Timeline, lasting, now
@@ -16,8 +17,7 @@ from eagermesh.core.timeline import BACKGROUND, Swaps, Timeline, lasting, now
 class CollectiveWatch:
     def __init__(self, timeline: Timeline, line: Callable[[], str]) -> None:
         self._timeline, self._line = timeline, line
-        self._swaps = Swaps()
-        self._watched: weakref.WeakSet[object] = weakref.WeakSet()
+        self._swaps: dict[Lineage | Participant, Swaps] = {}
         # A call's deadline is made on the caller's thread, and goes with it to whichever thread performs it.
         self._calls: weakref.WeakKeyDictionary[Deadline, tuple[int, int, str]] = weakref.WeakKeyDictionary()
         self._lock = threading.RLock()
@@ -25,30 +25,33 @@ class CollectiveWatch:
 
     def add(self, group: Group) -> None:
         with self._lock:
-            if self._is_new(group._lineage):
-                self._swaps.wrap(group._lineage, "_pass_to", self._add_result)
-            self._add_participant(group._lineage.participant)
+            if self._closed:
+                return
+            for owner in list(self._swaps):  # or a loop that splits and closes would fill memory
+                if (owner.participant if isinstance(owner, Lineage) else owner).closed:
+                    self._swaps.pop(owner).close()
+            lineage = group._lineage
+            if lineage not in self._swaps:
+                self._swaps[lineage] = Swaps()
+                self._swaps[lineage].wrap(lineage, "_pass_to", self._add_result)
+            self._add_participant(lineage.participant)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            self._swaps.close()
-
-    def _is_new(self, thing: object) -> bool:
-        is_new = not self._closed and thing not in self._watched
-        self._watched.add(thing)
-        return is_new
+            while self._swaps:
+                self._swaps.popitem()[1].close()
 
     def _add_participant(self, participant: Participant) -> None:
-        if not self._is_new(participant):
+        if participant in self._swaps:
             return
-        channel = participant.channel
-        self._swaps.wrap(participant, "form_part", self._add_result)
-        self._swaps.wrap(channel, "deadline_of", self._note_call)
-        self._swaps.wrap(channel, "_take_part", partial(self._take_part, participant))
+        channel, swaps = participant.channel, self._swaps.setdefault(participant, Swaps())
+        swaps.wrap(participant, "form_part", self._add_result)
+        swaps.wrap(channel, "deadline_of", self._note_call)
+        swaps.wrap(channel, "_take_part", partial(self._take_part, participant))
         # A claim sends every call through Python, where its number is known for certain.
         _claim(channel, 1)
-        self._swaps.callback(_claim, channel, -1)
+        swaps.callback(_claim, channel, -1)
         if twin := participant._named._twin:
             self._add_participant(cast(Participant, twin))
 

@@ -119,7 +119,7 @@ def shifted(part: Part, offset: int, uncertainty: int) -> Part:
 
 
 class Swaps(contextlib.ExitStack):
-    """Puts timed methods in the place of an object's or a class's own, so that nothing is tested when none is on."""
+    """Puts timed methods in the place of an object's own, so that nothing is tested when none is on."""
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """`wrapper` gets the original, and then its arguments."""
@@ -128,8 +128,5 @@ class Swaps(contextlib.ExitStack):
         def swapped(*args: Any, **kwargs: Any) -> Any:
             return wrapper(original, *args, **kwargs)
 
-        if isinstance(owner, type):
-            self.callback(setattr, owner, name, original)
-        else:
-            self.callback(delattr, owner, name)
         setattr(owner, name, swapped)
+        self.callback(delattr, owner, name)

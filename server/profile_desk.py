@@ -1,5 +1,6 @@
 """Where the tasks of a job hand each other their profiles, on connections that no group's calls use."""
 
+import logging
 import socket
 import threading
 from collections import Counter
@@ -11,6 +12,8 @@ from eagermesh.core.dtypes import Array
 from eagermesh.core.errors import InvalidArgumentError
 from eagermesh.core.timeline import now
 from eagermesh.server.eager_protocol import Failure, read_frame, send_frame
+
+log = logging.getLogger("eagermesh")
 
 SERVICE = "profile"
 # A profile's state on a task.
@@ -42,6 +45,12 @@ class ProfileDesk:
 
     def _serve(self, sock: socket.socket, note: dict[str, Any]) -> None:
         sock.settimeout(_IDLE_SECS)
+        try:
+            self._answer_all(sock)
+        except InvalidArgumentError as error:
+            log.warning("a connection about a profile was refused: %s", error)
+
+    def _answer_all(self, sock: socket.socket) -> None:
         while True:
             message, arrays = read_frame(sock)
             match message:

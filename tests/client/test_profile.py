@@ -14,6 +14,7 @@ import pytest
 import eagermesh as em
 from eagermesh.client.remote_device import RemoteDevice
 from eagermesh.core import timeline
+from tests.commands import EAGERMESH, finished, write_script
 from tests.processes import run_tasks, start_tasks, wait_until
 from tests.workers import T0, T1, TASKS
 
@@ -224,7 +225,7 @@ def fail(path, culprit):
 @pytest.mark.slow
 @pytest.mark.parametrize("culprit", [0, 2])
 def test_an_exception_on_one_rank_hangs_nobody(path, culprit):
-    assert run_tasks(fail, 3, path, culprit, timeout=25) == [None] * 3
+    assert run_tasks(fail, 3, path, culprit) == [None] * 3
     trace = Trace(path)
     assert len(trace.find("barrier")) == 3
     assert trace.find("the block raised KeyError", TASKS[culprit])
@@ -280,7 +281,7 @@ def end_in_every_way(folder):
 
 @pytest.mark.slow
 def test_every_rank_is_in_the_file_whichever_of_them_raise(tmp_path):
-    run_tasks(end_in_every_way, 4, tmp_path, timeout=25)
+    run_tasks(end_in_every_way, 4, tmp_path)
     for failing in range(16):
         assert len(Trace(tmp_path / f"{failing}.json").find("barrier")) == 4, failing
 
@@ -301,3 +302,23 @@ def test_a_rank_that_skips_the_block_is_marked(path):
     trace = Trace(path)
     assert trace.find("events missing", TASKS[1])
     assert [event["args"]["not_recorded"] for event in trace.find("barrier")] == ["rank 1"]
+
+
+TORCH_SCRIPT = """import sys
+import torch
+import torch.distributed as dist
+import eagermesh as em
+import eagermesh.torch
+dist.init_process_group("eagermesh")
+with em.profile(sys.argv[1]):
+    dist.all_reduce(torch.ones(3))
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.interop
+def test_it_covers_the_pytorch_backend(path):
+    script = write_script(path.parent, TORCH_SCRIPT)
+    result = finished(*EAGERMESH, "run", "-n", 2, script, path, text=True, timeout=110)
+    assert result.returncode == 0, result.stderr
+    assert [event["args"]["line"] for event in Trace(path).find("all_reduce")] == [f"{script}:8"] * 2
