@@ -5,6 +5,8 @@ INSTALLED := $(VENV)/.installed
 NATIVE := $(VENV)/.native
 LAYERS := protos core collectives server client deploy
 TREE := build/tree
+# Many tests mostly wait for other processes.
+TWO_AT_ONCE := --numprocesses 2 --dist loadfile
 FAULTS ?= 200
 SEED ?= 1
 
@@ -27,12 +29,11 @@ $(NATIVE): $(INSTALLED) setup.py $(wildcard collectives/native/*)
 	mv build/native/eagermesh/collectives/_native.*.so collectives/
 	@touch $@
 
-# Many tests mostly wait for other processes, so two files run at once.
 test: setup
-	$(BIN)/python -m pytest -m 'not slow and not interop' --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest -m 'not slow and not interop' $(TWO_AT_ONCE)
 
 test-slow: setup
-	$(BIN)/python -m pytest -m slow
+	$(BIN)/python -m pytest -m slow $(TWO_AT_ONCE)
 
 $(VENV)/.interop: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[interop]'
@@ -40,7 +41,7 @@ $(VENV)/.interop: $(INSTALLED)
 
 # TensorFlow and the MPIs get environments of their own, under BENCH_PEERS.
 test-interop: setup $(VENV)/.interop
-	$(BIN)/python -m pytest -m interop
+	$(BIN)/python -m pytest -m interop $(TWO_AT_ONCE)
 
 # Kills, freezes and partitions real processes. Partitions need the right to make network namespaces.
 chaos: setup
