@@ -16,10 +16,10 @@ from eagermesh.core.errors import ConfigError, Error, ResourceExhaustedError
 
 BLOCK_BYTES = 4 << 20
 _CACHED_BLOCKS = 8
-_CACHED_SIZES = 4096
+_CACHED_FILES = 4096
 _CACHE_SECS = 60
 
-_sizes_lock = threading.Lock()
+_metadata_lock = threading.Lock()
 
 
 def _extra(module: str) -> Any:
@@ -35,8 +35,8 @@ def crc32c(data: bytes | Array, so_far: int = 0) -> int:
 
 
 @functools.cache
-def _sizes() -> Any:
-    return _extra("cachetools").TTLCache(_CACHED_SIZES, _CACHE_SECS)
+def _metadata() -> Any:
+    return _extra("cachetools").TTLCache(_CACHED_FILES, _CACHE_SECS)
 
 
 class Folder:
@@ -65,8 +65,7 @@ class Folder:
         return []
 
     def size(self, name: str) -> int:
-        with self._trying("find", name) as path:
-            return int(self._store.size(path))
+        return int(self._details(name)["size"])
 
     def read(self, name: str) -> bytes:
         with self._trying("read", name) as path:
@@ -74,12 +73,19 @@ class Folder:
 
     @contextlib.contextmanager
     def open(self, name: str, *, immutable: bool = False) -> Iterator[tuple[Any, int]]:
-        """A binary file to read, and its size. A remote one has a block cache, and if immutable a cached size."""
-        size = self._cached_size(name) if immutable and self._is_remote else self.size(name)
+        """A binary file to read, and its size. A remote one has a block cache, and if immutable cached metadata."""
+        details = self._cached_details(name) if immutable and self._is_remote else self._details(name)
+        size = int(details["size"])
         caching = {"cache_type": "blockcache", "cache_options": {"maxblocks": _CACHED_BLOCKS}, "size": size}
         options = {"block_size": BLOCK_BYTES, **caching} if self._is_remote else {}
-        with self._trying("read", name) as path, self._store.open(path, "rb", **options) as file:
-            yield file, size
+        try:
+            with self._trying("read", name) as path, self._store.open(path, "rb", **options) as file:
+                if isinstance(file, _extra("fsspec.spec").AbstractBufferedFile):
+                    file.details = details  # or it would ask the store again
+                yield file, size
+        except StorageError:
+            self._forget(name)  # the file may be repaired before the next try
+            raise
 
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[Any]:
@@ -113,8 +119,7 @@ class Folder:
                 _sync_folder(path)
 
     def remove(self, name: str) -> None:
-        with _sizes_lock:
-            _sizes().pop(self.where(name), None)
+        self._forget(name)
         with contextlib.suppress(MissingFileError), self._trying("remove", name) as path:
             self._store.rm_file(path)
 
@@ -126,14 +131,22 @@ class Folder:
     def is_link(self, name: str) -> bool:
         return not self._is_remote and os.path.islink(self.where(name))
 
-    def _cached_size(self, name: str) -> int:
-        with _sizes_lock:
-            size: int | None = _sizes().get(self.where(name))
-        if size is None:
-            size = self.size(name)
-            with _sizes_lock:
-                _sizes()[self.where(name)] = size
-        return size
+    def _details(self, name: str) -> Any:
+        with self._trying("find", name) as path:
+            return self._store.info(path)
+
+    def _cached_details(self, name: str) -> Any:
+        with _metadata_lock:
+            details = _metadata().get(self.where(name))
+        if details is None:
+            details = self._details(name)
+            with _metadata_lock:
+                _metadata()[self.where(name)] = details
+        return details
+
+    def _forget(self, name: str) -> None:
+        with _metadata_lock:
+            _metadata().pop(self.where(name), None)
 
     @contextlib.contextmanager
     def _writing(self, name: str, local_mode: str) -> Iterator[Any]:
