@@ -28,7 +28,7 @@ _NAMES = {
     "u": _INTEGER,
     "f": _FLOATING,
     "V": _FLOATING,
-    "c": {_SUM: "sum", _PRODUCT: "prod", ReduceOp.AVG: "mean"},
+    "c": {_SUM: "sum", ReduceOp.AVG: "mean"},
 }
 
 
