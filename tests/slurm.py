@@ -36,7 +36,7 @@ munged --force --key-file munge.key --socket "$PWD/munge.socket" --pid-file mung
     --log-file munge.log
 slurmctld -D &
 slurmd -D &
-read -r _
+cat >/dev/null  # while the shell waits for a command it also reaps orphans, without which no batch job ends
 """
 
 
