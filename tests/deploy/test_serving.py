@@ -45,7 +45,8 @@ def test_a_worker_is_insecure_only_on_request(tmp_path, monkeypatch, flags, inse
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # typer replaces it
     with pytest.raises(SystemExit, match="went no further"):
         cli.main()
-    assert server.call_args.kwargs == {"token": "from the file", "insecure": insecure, "memory_limit": None}
+    unset = {"memory_limit": None, "checkpoint_root": None}
+    assert server.call_args.kwargs == {"token": "from the file", "insecure": insecure, **unset}
 
 
 def test_a_missing_file_is_one_line_that_names_it(tmp_path):
