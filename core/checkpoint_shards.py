@@ -68,8 +68,9 @@ def write_shard(folder: Folder, file: str, arrays: Mapping[str, Array]) -> tuple
         for name in names:
             array, checksum = arrays[name], 0
             for block in blocks_of(array):
-                checksum = crc32c(block, checksum)
-                stream.write(block.data)
+                data = block.tobytes()  # or another thread could change it after its checksum, and spoil the step
+                checksum = crc32c(data, checksum)
+                stream.write(data)
             entries.append(Entry(name, array.dtype.name, array.shape, file, offset, checksum))
             offset += array.nbytes
     return Shard(file, offset, len(header), crc32c(header)), entries

@@ -45,6 +45,24 @@ def every_kind():
     }
 
 
+# Keys and the names of their arrays. The fixture of version 1 holds these too.
+NAMES = {
+    "a/b": "a%2Fb",
+    "a%2Fb": "a%252Fb",
+    "é [1]": "é [1]",
+    "": "",
+    "tree": "tree",
+    "\udc80": "%ED%B2%80",
+    "__metadata__": "%5F_metadata__",
+    "rank:0": "%72ank:0",
+    "1": "1",
+    1: "[1]",
+    "[1]": "%5B1]",
+    None: "[null]",
+    frozenset({"y", "x/"}): '[["frozenset",["x%2F","y"]]]',
+}
+
+
 def shards_in(folder):
     return sorted(folder.glob("*/*.safetensors"))
 

@@ -1,6 +1,7 @@
 """Takes a tree apart into nodes for the manifest, and named arrays for the shards."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,6 +22,10 @@ from eagermesh.core.ops_checkpoint import DIGEST
 
 _Path = tuple[str, ...]
 
+_SPECIAL = re.compile("[%/\ud800-\udfff]")
+# How other keys and per-rank names begin, and the name that safetensors keeps for itself.
+_RESERVED = re.compile(r"\[|rank:|__metadata__\Z")
+
 
 class Flattener:
     """Names and facts do not depend on the order of a dict's keys, so ranks with equal trees have equal ones.
@@ -33,7 +38,6 @@ class Flattener:
         self.remote: dict[str, Handle] = {}
         self.facts: list[tuple[str, Any]] = []  # the place and the description of every node
         self._fetch = fetch
-        self._taken = {"__metadata__"}  # safetensors keeps that name for itself
         self._load: Counter[str] = Counter()  # the bytes that each device is to write
 
     def node(self, value: Any, path: _Path = ()) -> Any:
@@ -42,11 +46,13 @@ class Flattener:
         if isinstance(value, Mapping):
             items = list(value.items())
             pairs = [[_key_node(key, path), None] for key, _ in items]
-            order = sorted(range(len(pairs)), key=lambda index: json.dumps(pairs[index][0]))
+            texts = [json.dumps(key) for key, _ in pairs]
+            if len(set(texts)) < len(texts):
+                raise InvalidArgumentError(f"two keys in {_place(path)} would be saved alike, as NaNs are; change one")
+            order = sorted(range(len(pairs)), key=texts.__getitem__)
             self._note(path, ["dict", [pairs[index][0] for index in order]])
             for index in order:
-                key, item = items[index]
-                pairs[index][1] = self.node(item, (*path, _label(key)))
+                pairs[index][1] = self.node(items[index][1], (*path, _label(pairs[index][0])))
             return ["dict", pairs]
         if isinstance(value, list | tuple):
             kind = "list" if isinstance(value, list) else "tuple"
@@ -58,7 +64,7 @@ class Flattener:
             return self._note(path, self._tensor(value._valued(), path))
         if isinstance(value, np.ndarray) and not is_masked(value):
             _check_dtype(value, path)
-            name = self._name(path)
+            name = _name(path)
             self.arrays[name] = np.asarray(value)
             return self._note(path, ["array", name])
         return self._note(path, _key_node(value, path))
@@ -66,15 +72,6 @@ class Flattener:
     def _note(self, path: _Path, node: Any) -> Any:
         self.facts.append((_place(path), node))
         return node
-
-    def _name(self, path: _Path) -> str:
-        name = wanted = "/".join(path).encode(errors="backslashreplace").decode() or "tree"
-        number = 1
-        while name in self._taken:
-            number += 1
-            name = f"{wanted}#{number}"
-        self._taken.add(name)
-        return name
 
     def _tensor(self, handle: Handle, path: _Path) -> Any:
         if not isinstance(handle.device, ParallelDevice):
@@ -86,7 +83,7 @@ class Flattener:
         return ["parallel", [["tensor", name, self._device_of(part)] for part in parts]]
 
     def _store(self, handle: Handle, path: _Path) -> str:
-        name = self._name(path)
+        name = _name(path)
         self._load[str(handle.device)] += handle.spec.nbytes
         if self._device_of(handle):
             self.remote[name] = handle
@@ -130,7 +127,22 @@ def _check_dtype(value: Array | np.generic, path: _Path) -> None:
 
 
 def _label(key: Any) -> str:
-    return hex(key) if isinstance(key, int) and key.bit_length() > 64 else str(key)
+    """Of a key's node. No two keys have the same, and none holds a slash, so no two paths have one name."""
+    if not isinstance(key, str):
+        return f"[{_escaped(json.dumps(key, separators=(',', ':')))}]"
+    return _in_hex(key[0]) + _escaped(key[1:]) if _RESERVED.match(key) else _escaped(key)
+
+
+def _escaped(text: str) -> str:
+    return _SPECIAL.sub(lambda match: _in_hex(match[0]), text)
+
+
+def _in_hex(character: str) -> str:
+    return "".join(f"%{byte:02X}" for byte in character.encode(errors="surrogatepass"))
+
+
+def _name(path: _Path) -> str:
+    return "/".join(path) if path else "tree"
 
 
 def _place(path: _Path) -> str:

@@ -75,7 +75,8 @@ class _Save:
             if size > 1:
                 self._facts += [(place, json.dumps(node)) for place, node in flat.facts]
                 self._facts += [(repr(name), _described(array)) for name, array in shared.items()]
-            self._own = flat.node(per_rank, (f"rank:{rank}",))
+            # As text, since nodes nest deeper than a gathered object may.
+            self._own = json.dumps(flat.node(per_rank, (f"rank:{rank}",)))
         writers = _writers(shared, size)
         self._arrays = {name: array for name, array in flat.arrays.items() if writers.get(name, rank) == rank}
         return hashlib.sha256(json.dumps(self._facts).encode()).hexdigest(), directory.new_attempt(self._step)
@@ -100,7 +101,7 @@ class _Save:
         written = [shard for shards, _ in parts for shard in shards]
         shards = [Shard(*shard) for shard, _ in written]
         entries = [Entry(*entry) for _, entries in written for entry in entries]
-        own = [node for _, node in parts]
+        own = [json.loads(text) for _, text in parts]
         manifest = Manifest(
             self._step,
             attempt,

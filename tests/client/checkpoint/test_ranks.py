@@ -39,6 +39,14 @@ def test_ranks_share_the_writing_and_each_gets_its_own_state_back(ranks, tmp_pat
         assert_same_tree((restored.step, restored.tree, restored.per_rank), (4, layers(), own(rank)))
 
 
+def test_per_rank_state_may_nest_deeply(ranks, tmp_path):
+    def nested(rank, depth=30):
+        return {"inner": nested(rank, depth - 1)} if depth else np.array(rank)
+
+    ranks.each(lambda g: save(tmp_path, None, step=1, group=g, per_rank=nested(g.rank)))
+    assert_same_tree(ranks.each(lambda g: restore(tmp_path, group=g).per_rank), [nested(rank) for rank in range(3)])
+
+
 def test_on_another_number_of_ranks_only_the_per_rank_state_raises(ranks, tmp_path):
     ranks.each(lambda g: save(tmp_path, layers(), step=1, group=g, per_rank=g.rank))
     with thread_ranks(2) as fewer:

@@ -72,7 +72,7 @@ def test_leaves_whose_paths_read_alike_have_names_of_their_own(tmp_path):
     save(tmp_path, {"a/b": values[1], "a": {"b": values[0]}, 1: values[3], "1": values[2]}, step=0)
     reader = em.CheckpointReader(tmp_path)
     found = {name: int(reader.get_tensor(name)) for name in reader.get_variable_to_shape_map()}
-    assert found == {"a/b": 0, "a/b#2": 1, "1": 2, "1#2": 3}
+    assert found == {"a/b": 0, "a%2Fb": 1, "1": 2, "[1]": 3}
 
 
 def test_a_damaged_shard_is_named(tmp_path):

@@ -10,9 +10,9 @@ import pytest
 from safetensors.numpy import load_file
 
 import eagermesh as em
-from eagermesh.core import checkpoint_storage
+from eagermesh.core import checkpoint_shards, checkpoint_storage
 from eagermesh.core.dtypes import DTYPES
-from tests.checkpoints import assert_same_tree, every_kind, shards_in, state
+from tests.checkpoints import NAMES, assert_same_tree, every_kind, shards_in, state
 from tests.commands import finished
 
 VERSION_1 = Path(__file__).parent / "version1"
@@ -37,6 +37,9 @@ def test_the_version_1_fixture_opens():
     assert (type(variable), variable.trainable, variable.numpy().tolist()) == (em.Variable, False, [3.5])
     assert [part.numpy().tolist() for part in same.device.unpack(same)] == [[6], [6]]
     assert [part.numpy().tolist() for part in different.device.unpack(different)] == [[7], [8, 9]]
+    assert_same_tree(restored.tree["names"], {key: np.array(number) for number, key in enumerate(NAMES)})
+    reader = em.CheckpointReader(VERSION_1)
+    assert [reader.get_tensor(f"names/{name}") for name in NAMES.values()] == list(range(len(NAMES)))
 
 
 def test_any_layout_comes_back_as_an_ordinary_array(tmp_path):
@@ -63,12 +66,33 @@ def test_generators_go_on_where_they_were(tmp_path, kind):
 
 
 def test_keys_never_become_paths_and_never_collide(tmp_path):
-    keys = ["../../up", "/abs", "a/b", "a/b#2", "", "tree", "__metadata__", "\0", "\udc80", "\\udc80", 1, "1", 10**5000]
+    keys = ["../../up", "/abs", "a/b", "a%2Fb", "", "tree", "__metadata__", "\0", "\udc80", "\\udc80", 1, "1", 10**5000]
     tree = {key: np.array([n]) for n, key in enumerate(keys)} | {"a": {"b": np.array([-1])}}
     assert_same_tree(round_trip(tmp_path / "a::b [*]", tree), tree)
     (shard,) = shards_in(tmp_path / "a::b [*]")
     assert len(load_file(shard)) == len(tree)
     assert len(list(tmp_path.rglob("*"))) == 4
+
+
+def test_a_name_depends_only_on_its_own_path(tmp_path):
+    for keys in (list(NAMES), *([key] for key in NAMES)):
+        em.checkpoint.save(tmp_path, {key: np.array(n) for n, key in enumerate(keys)}, step=0, per_rank=np.array(-1))
+        expected = {NAMES[key]: n for n, key in enumerate(keys)} | {"rank:0": -1}
+        assert load_file(*shards_in(tmp_path)) == expected
+
+
+def test_an_array_that_changes_during_the_save_leaves_a_step_that_opens(tmp_path, monkeypatch):
+    array = np.zeros(5)
+
+    def then_change(*arguments):
+        checksum = checkpoint_storage.crc32c(*arguments)
+        array[:] += 1
+        return checksum
+
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoint_shards, "crc32c", then_change)
+        em.checkpoint.save(tmp_path, array, step=0)
+    assert_same_tree(em.checkpoint.restore(tmp_path).tree, np.zeros(5))
 
 
 def test_safetensors_opens_the_shards(tmp_path):
@@ -109,6 +133,7 @@ def holding_itself():
         ({"tree": np.datetime64("2020")}, "datetime64"),
         ({"tree": np.ma.array([1], mask=True)}, "MaskedArray"),
         ({"tree": holding_itself()}, "may not hold itself"),
+        ({"tree": {float("nan"): 1, float("nan"): 2}}, "two keys in the tree"),
         ({"step": -1}, "step must be"),
         ({"step": 1.0}, "step must be"),
         ({"keep": 0}, "keep must be"),
