@@ -13,7 +13,7 @@ from typing import TextIO
 
 from eagermesh.client.joining import Membership, memberships
 from eagermesh.client.profile_format import trace_events
-from eagermesh.client.profile_gathering import Gathering
+from eagermesh.client.profile_gathering import Gathering, Stamp
 from eagermesh.client.profile_probes import PATIENCE_SECS, Probes, users_line
 from eagermesh.collectives.group import Group
 from eagermesh.collectives.profiling import CollectiveWatch
@@ -96,15 +96,18 @@ class _Session:
     def _own_parts(self) -> list[Part]:
         return [self._timeline.part(self._task, self._task, self._ending), *self._probes.parts]
 
-    def _write(self, parts: Sequence[Part]) -> None:
+    def _write(self, parts: Sequence[Part], stamp: Stamp | None = None) -> None:
         with self._draft() as (file, target):
             file.write('{"traceEvents": [')
             for index, event in enumerate(trace_events(parts)):
                 file.write((",\n" if index else "\n") + json.dumps(event))
-            file.write("\n]}\n")
+            file.write(f'\n], "otherData": {json.dumps(stamp._asdict() if stamp else {})}}}\n')
             file.flush()
             os.fsync(file.fileno())
-            os.replace(file.name, target)
+            if stamp and stamp.missing and _is_superseded(stamp, target):
+                log.warning("the profile of %s is dropped: other tasks wrote %r without it", self._task, str(target))
+            else:
+                os.replace(file.name, target)
 
     @contextlib.contextmanager
     def _draft(self) -> Iterator[tuple[TextIO, Path]]:
@@ -125,6 +128,12 @@ class _Session:
                 f"cannot write the profile to {str(self._path)!r}: {getattr(error, 'strerror', None) or error}; "
                 "name a file in a directory that exists, has room, and that every task may write to"
             ) from None
+
+
+def _is_superseded(stamp: Stamp, path: Path) -> bool:
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # no file, or not a job's profile
+        return stamp.yields_to(Stamp(**json.loads(path.read_bytes())["otherData"]))
+    return False
 
 
 def _is_open(membership: Membership) -> bool:

@@ -6,6 +6,7 @@ its parts to one of them, which will write the file again with more in it.
 """
 
 import contextlib
+import hashlib
 import logging
 import select
 import socket
@@ -13,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from eagermesh.client.profile_probes import ANSWER_SECS, PATIENCE_SECS
 from eagermesh.collectives.lineage import Lineage
@@ -34,9 +35,27 @@ _LOOK_AGAIN_SECS = 0.1
 _MOST_AT_ONCE = 32
 
 
+class Stamp(NamedTuple):
+    """Which of a job's profiles a file holds, and the tasks whose events it lacks."""
+
+    job: str
+    number: int
+    missing: list[str]
+
+    def yields_to(self, written: "Stamp") -> bool:
+        """A task that was given up on cannot tell that the others have finished, except by their file."""
+        if written.job != self.job or written.number < self.number:
+            return False
+        return written.number > self.number or not set(self.missing) <= set(written.missing)
+
+
 class Gathering:
     def __init__(
-        self, server: Server, lineage: Lineage, own: Callable[[], list[Part]], write: Callable[[list[Part]], None]
+        self,
+        server: Server,
+        lineage: Lineage,
+        own: Callable[[], list[Part]],
+        write: Callable[[list[Part], Stamp], None],
     ) -> None:
         self._server, self._lineage, self._own, self._write = server, lineage, own, write
         self._members, self._key = list(lineage.members), lineage.participant.seat.key
@@ -120,7 +139,9 @@ class Gathering:
             present = {part["client"] for part in parts}
             why = "events missing: it was lost, or had no profile on"
             missing = [member.task for member in self._members if member.task not in present]
-            self._write(parts + [Timeline().part(task, task, why) for task in missing])
+            job = hashlib.sha256(repr([self._key, *(each.card.incarnation for each in self._members)]).encode())
+            stamp = Stamp(job.hexdigest()[:32], self._number, missing)
+            self._write(parts + [Timeline().part(task, task, why) for task in missing], stamp)
             self._wrote = True
 
     def _parts(self) -> list[Part]:

@@ -304,6 +304,31 @@ def test_a_rank_that_skips_the_block_is_marked(path):
     assert [event["args"]["not_recorded"] for event in trace.find("barrier")] == ["rank 1"]
 
 
+def begin_after_the_others_gave_up(path):
+    from eagermesh.client import profile_gathering
+
+    world = em.init()
+    if world.rank == 2:
+        world.barrier()
+    elif world.rank == 0:
+        profile_gathering.PATIENCE_SECS = 0.3
+    with em.profile(path):
+        em.sin(em.asarray([1.0]))
+        if world.rank < 2:
+            world.sendrecv(np.ones(1), 1 - world.rank, 1 - world.rank)
+    if world.rank < 2:
+        world.barrier()
+    world.barrier()
+
+
+@pytest.mark.slow
+def test_a_rank_that_was_given_up_on_spares_the_file_but_another_job_replaces_it(path):
+    run_tasks(begin_after_the_others_gave_up, 3, path)
+    assert [event["task"] for event in Trace(path).find("sin")] == list(TASKS[:2])
+    run_tasks(profile_alone, 2, path)
+    assert not Trace(path).find("sin")
+
+
 TORCH_SCRIPT = """import sys
 import torch
 import torch.distributed as dist
