@@ -14,7 +14,7 @@ from eagermesh.deploy.tls_flags import with_tls_flags
 
 # No markup and no pretty tracebacks: paths stay text, and local variables, the token among them, stay unprinted.
 _app = typer.Typer(
-    help="Start eagermesh workers and jobs, and measure a cluster.",
+    help="Start eagermesh workers and jobs, and look at clusters and checkpoints.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,

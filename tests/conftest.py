@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -9,3 +10,5 @@ def pytest_configure(config: pytest.Config) -> None:
     """The tests must not join, or take settings from, a job in whose shell they run."""
     for name in [name for name in os.environ if name.startswith(_JOB_VARIABLES)]:
         del os.environ[name]
+    # A shell starts its background jobs with Ctrl-C ignored, and several tests press it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)

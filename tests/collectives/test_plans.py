@@ -132,6 +132,7 @@ def all_reduce_plans(topology, size):
     return [reducing.all_reduce(topology, rank, Elements(size // 4, 4, 4)).streamed for rank in range(topology.size)]
 
 
+@pytest.mark.slow
 def test_1024_ranks_doubling():
     topology, size = Topology(tuple(range(1024))), 8192
     assert choose(topology, 128) is Algorithm.ATTACHED and choose(topology, size) is Algorithm.DOUBLING

@@ -48,6 +48,7 @@ def assert_saved(folder, copies, weights):
                 np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("example", "runner", "copies"),
     [("data_parallel.py", [*EAGERMESH, "run", "-n", 4], 4), ("one_client.py", [sys.executable], 1)],

@@ -94,7 +94,9 @@ def unharmed(server):
     with em.connect({"worker": [server.address]}):
         x = em.asarray([1, 2], device=T0)
         assert outcome_of(server, framed(conversation(server))) == "followed"
-        before = held()
+        assert_same(x, [1, 2])  # it has arrived, and so counts
+        used, *others = held()
+        before = [used + ARRAY.nbytes - 1, *others]  # a first use may keep a few bytes, but not one of our arrays
         yield
         wait_until(lambda: all(now <= then for now, then in zip(held(), before, strict=True)))
         assert_same(x * 2, [2, 4])

@@ -37,7 +37,7 @@ def test_standard_health_and_reflection_need_no_token():
         services = set(database.get_services())
         assert {"grpc.health.v1.Health", "eagermesh.v1.Coordination", "eagermesh.v1.Liveness"} <= services
         for service in services:
-            assert service.endswith(database.FindFileContainingSymbol(service).service[0].name)
+            assert service.rpartition(".")[2] in [x.name for x in database.FindFileContainingSymbol(service).service]
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "[::1]"])
