@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 from eagermesh.core.deadline import Deadline
@@ -29,7 +30,7 @@ class Job:
     chain: Hashable = None  # jobs of one chain start in order, each when the last has ended
     executor: int | None = None  # the client's, if the job has effects and so can be cancelled
     ended: Pending = field(default_factory=Pending)
-    results: Sequence[Pending] = ()
+    results: Sequence[Pending] = ()  # only once it has had to wait
     blocked_on: Future[Any] | None = None
 
 
@@ -52,14 +53,15 @@ class Parking:
 
     def submit(self, job: Job, inputs: Sequence[Any]) -> None:
         _check_room(len(self._unfinished))
-        job.results = [Pending() for _ in job.outputs]
-        for output, result in zip(job.outputs, job.results, strict=True):
-            self._store.put(output, result)
         self._unfinished[job] = None
         earlier = self._last.get(job.chain)
         if job.chain is not None:
             self._last[job.chain] = job
         self.after([*inputs, earlier and earlier.ended], lambda values: self._start(job, values[:-1]))
+        if job in self._unfinished:  # not sooner: a peer that finds its tensor pending opens a connection to wait on
+            job.results = [Pending() for _ in job.outputs]
+            for output, result in zip(job.outputs, job.results, strict=True):
+                self._store.put(output, result)
 
     def after(self, values: Sequence[Any], then: Callable[[list[Any]], None]) -> None:
         """Calls `then` with the values, once none is pending."""
@@ -149,9 +151,9 @@ class Parking:
         self._deadlines.pop(job, None)
         if self._last.get(job.chain) is job:
             del self._last[job.chain]
-        for output, result, value in zip(job.outputs, job.results, values, strict=True):
-            self._ready += result.resolve(value)
-            if self._store.get(output) is result:  # or else it was dropped meanwhile
+        for output, value, result in zip_longest(job.outputs, values, job.results):
+            self._ready += result.resolve(value) if result else ()
+            if not result or self._store.get(output) is result:  # or else it was dropped meanwhile
                 self._store.put(output, value)
         self._ready += job.ended.resolve(None)
         job.results, job.blocked_on = (), None
