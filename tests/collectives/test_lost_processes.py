@@ -12,6 +12,8 @@ import pytest
 import eagermesh as em
 from tests.processes import run_tasks, start_tasks, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def reduce_until_it_fails(victim, length):
     world = em.init()

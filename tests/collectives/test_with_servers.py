@@ -16,6 +16,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import eagermesh as em
 from tests.processes import ROOT, free_addresses, run_tasks, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def block_200_receives(addresses):
     rank = int(os.environ["EAGERMESH_RANK"])

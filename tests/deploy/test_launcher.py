@@ -176,6 +176,7 @@ def test_a_task_that_succeeds_leaves_no_daemon(job):
     assert has_ended(int(result.stdout.split()[1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stage", "number", "status"),
     [
