@@ -35,7 +35,7 @@ def test_bad_options_start_nothing(run, options, status, message):
     ("loop", "cause", "news"),
     [
         ("if rank == 1: raise ValueError('bad batch')", "ValueError: bad batch", "rank 1.*ValueError: bad batch"),
-        ("for _ in range(5 - rank): world.all_reduce(1.0)", "PeerLostError", "all_reduce #.*rank 1"),
+        ("for _ in range(5 - rank): world.all_reduce(1.0)", "PeerLostError", "all_reduce .*rank 1.* left"),
     ],
     ids=["raises", "leaves early"],
 )
