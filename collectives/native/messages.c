@@ -7,6 +7,8 @@
 #define LONGEST_PULL_AT_ONCE ((size_t)2 << 20)
 /* With more ranks than cores, a sender may need a few turns on one, however soon it would be done. */
 #define FEWEST_YIELDS 4
+/* Longer than a receive in Python takes, or two ranks that answer each other would keep each other on that path. */
+#define LONGEST_WAIT_AT_ONCE (400 * MICROSECOND)
 #define WHOLE 1
 
 enum { INTEGER_TAG, TEXT_TAG };
@@ -71,7 +73,7 @@ PyObject *lane_send_at_once(Lane *lane, PyObject *const *args, Py_ssize_t count)
 static bool may_wait_on(Lane *lane, Stall *stall)
 {
     return linger(stall, &(Need){lane, 0, POLLIN}, 1) &&
-           (stall_length(stall) < LONGEST_WAIT_WITH_GIL || stall->yields <= FEWEST_YIELDS);
+           (stall_length(stall) < LONGEST_WAIT_AT_ONCE || stall->yields <= FEWEST_YIELDS);
 }
 
 static bool read_soon(Lane *lane, void *into, size_t size, Stall *stall)
