@@ -70,7 +70,7 @@ def recv(name: str, device: scopes.DeviceLike | None = None) -> Tensor:
                 EarlyRecv(slot, executor, WeakSet(recorders.get()))
             )
         received = issue("recv", target, slot)
-    if (entered := executors.entered.get()) and not entered[-1]._asynchronous:
+    if executors.is_synchronous():
         executors.wait_for(received)
     return Tensor(received)
 

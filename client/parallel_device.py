@@ -150,7 +150,7 @@ class ParallelDevice(CustomDevice):
     def _perform(self, call: str, handles: Sequence[Handle], options: dict[str, Any]) -> list[Handle]:
         parts = list(map(self._unwrap, handles))
         outputs = self._run(call, [[x[rank] for x in parts] for rank in range(len(self._components))], options)
-        if (entered := executors.entered.get()) and not entered[-1]._asynchronous and not tracing.active.get():
+        if executors.is_synchronous() and not tracing.active.get():
             for row in outputs:
                 executors.wait_for(row[0])
         if call in _TO_ROOT:
