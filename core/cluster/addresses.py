@@ -29,6 +29,7 @@ def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 def is_loopback(host: str) -> bool:
     """Judged by its spelling alone."""
     ip = as_ip(host)
+    ip = getattr(ip, "ipv4_mapped", None) or ip  # Pythons differ over ::ffff:127.0.0.1
     return ip.is_loopback if ip else host.rstrip(".") == "localhost"
 
 

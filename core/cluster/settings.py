@@ -41,10 +41,11 @@ def tls_is_on() -> bool:
 
 
 def tls_is_mutual() -> bool:
-    text = variable("EAGERMESH_TLS_MUTUAL") or "0"
-    if text.lower() not in ("0", "1", "false", "true"):
-        raise ConfigError(f"EAGERMESH_TLS_MUTUAL is {text!r}; use 1 to require clients' certificates, or 0")
-    return text.lower() in ("1", "true")
+    return _is_on("EAGERMESH_TLS_MUTUAL", "require clients' certificates")
+
+
+def plaintext() -> bool:
+    return _is_on("EAGERMESH_PLAINTEXT", "turn encryption off")
 
 
 def timeout() -> float:
@@ -123,6 +124,13 @@ def read_small_file(path: str | os.PathLike[str], what: str, max_bytes: int) -> 
     if len(content) > max_bytes:
         raise ConfigError(f"{what} {os.fspath(path)} is past the limit of {max_bytes} bytes; is it the right file?")
     return content
+
+
+def _is_on(name: str, effect: str) -> bool:
+    text = variable(name) or "0"
+    if text.lower() not in ("0", "1", "false", "true"):
+        raise ConfigError(f"{name} is {text!r}; use 1 to {effect}, or 0")
+    return text.lower() in ("1", "true")
 
 
 def _seconds(name: str, default: float) -> float:

@@ -1,4 +1,4 @@
-"""This process's TLS files, read once and checked, since gRPC would refuse a bad one without saying why."""
+"""TLS credentials. Those in files are read once and checked, since gRPC would refuse a bad one without saying why."""
 
 import contextlib
 import functools
@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from eagermesh.core.cluster import settings
+from eagermesh.core.cluster.addresses import as_ip
 from eagermesh.core.errors import ConfigError
 
 MAX_FILE_BYTES = 1 << 20
 MAX_IDENTITY_BYTES = 32 << 10  # a chain or a key must fit in a pipe
+TOKEN_NAME = "token.eagermesh.invalid"  # in every certificate that comes from a token
 
 _BLOCK = re.compile(rb"-----BEGIN ([A-Z0-9 ]{1,40})-----((?:[^-]|-(?!----))*+)-----END \1-----")
 _OUT_OF_DATE = (9, 10)  # OpenSSL's codes for not yet valid, and expired
@@ -27,6 +29,16 @@ class Tls:
     chain: bytes | None
     key: bytes | None
     mutual: bool
+    name: str | None = None  # one that all the tasks' certificates share
+
+    @property
+    def is_from_token(self) -> bool:
+        return self.name == TOKEN_NAME
+
+    def name_for(self, host: str) -> str:
+        """The host name or IP address that a dialler must find in the certificate of the task at this host."""
+        ip = as_ip(host)
+        return self.name if self.name and (ip or self.is_from_token) else str(ip or host)
 
     def client_context(self) -> ssl.SSLContext:
         """Trusts and presents what gRPC does."""
