@@ -30,7 +30,7 @@ class Encryption:
         plaintext = settings.plaintext()
         if plaintext and settings.tls_is_on():
             raise ConfigError(
-                "EAGERMESH_PLAINTEXT (--plaintext) turns encryption off, but EAGERMESH_TLS_* (--tls-*) turns it on; "
+                "EAGERMESH_PLAINTEXT (--plaintext) turns encryption off, but a TLS flag or variable turns it on; "
                 "leave one of them out"
             )
         return cls(token, tls.configured(), plaintext)
