@@ -67,6 +67,15 @@ enum {
 };
 
 enum {
+    PASSING = 0,
+    LASTING = 1,
+    LAST = 2,
+    LOSS = 3,
+    ADDRESSED = 4,
+    FRAMING_COUNT = 5
+};
+
+enum {
     SENT = 0,
     RECEIVED = 1,
     BYTE_TALLY_COUNT = 2

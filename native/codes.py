@@ -42,6 +42,16 @@ class TagKind(IntEnum):
     FAREWELL_TAG = 2
 
 
+class Framing(IntEnum):
+    """How a notice travels through a large group."""
+
+    PASSING = 0  # to every rank
+    LASTING = 1  # the same, and again over every link that opens later
+    LAST = 2  # the same, from a rank that is leaving, so that the end of its links is no loss
+    LOSS = 3  # the same, about its subject. A rank that has heard of that loss does not report it again
+    ADDRESSED = 4  # to its subject alone
+
+
 def c_header() -> str:
     enums = {
         "DTYPE": {dtype.name: code for code, dtype in enumerate(DTYPES)},
@@ -49,6 +59,7 @@ def c_header() -> str:
         "SPACE": {each.name: each.value for each in Space},
         "ACTION": {each.name: each.value for each in Action},
         "TAG_KIND": {each.name: each.value for each in TagKind},
+        "FRAMING": {each.name: each.value for each in Framing},
         "BYTE_TALLY": {"SENT": metrics.SENT, "RECEIVED": metrics.RECEIVED},
         "CALL_TALLY": {"CALLS": metrics.CALLS, "NANOSECONDS_WAITED": metrics.NANOSECONDS_WAITED},
     }

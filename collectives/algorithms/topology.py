@@ -17,6 +17,7 @@ class Limits:
     chunk: int = 4 << 20  # bytes of the array in one round of a pipeline
     shortest_piece: int = 32 << 10  # below this, fewer messages matter more than fewer rounds
     flat_ranks: int = 8  # a group up to this size may send to every peer at once
+    mesh_ranks: int = 24  # a group up to this size links every pair, and a larger one only those that it needs
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +31,11 @@ class Topology:
     @property
     def size(self) -> int:
         return len(self.hosts)
+
+    @property
+    def is_large(self) -> bool:
+        """Its links open when they are first needed, so it has no windows and no direct plans."""
+        return self.size > self.limits.mesh_ranks
 
     @cached_property
     def ranks_by_host(self) -> dict[int, list[int]]:

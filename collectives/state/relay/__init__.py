@@ -1,0 +1,1 @@
+"""How notices reach every rank of a large group, in which each rank is linked to only a few."""
