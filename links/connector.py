@@ -11,12 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+from eagermesh.core.cluster.encryption import Encryption
 from eagermesh.core.concurrency.deadline import Deadline
 from eagermesh.core.concurrency.waits import Wait
 from eagermesh.core.errors import DeadlineError, Error, PeerLostError
 from eagermesh.core.system import descriptors
 from eagermesh.links import handshake
 from eagermesh.links.link import Card, ControlPlane, Link
+from eagermesh.links.securing import secure_dialled
 from eagermesh.links.transports import registry
 from eagermesh.links.wire import encode_note
 
@@ -31,9 +33,16 @@ MAX_PROBES_AT_ONCE = 256
 
 
 class Connector:
-    """`transport` is the value of EAGERMESH_TRANSPORT. With TLS on, only confidential transports are tried."""
+    """`transport` is the value of EAGERMESH_TRANSPORT. With no `encryption`, it reaches only plain listeners."""
 
-    def __init__(self, token: str | None, transport: str = registry.AUTO, control: ControlPlane | None = None) -> None:
+    def __init__(
+        self,
+        token: str | None,
+        transport: str = registry.AUTO,
+        control: ControlPlane | None = None,
+        encryption: Encryption | None = None,
+    ) -> None:
+        self._encryption = encryption
         self._token = token
         self.transport = transport
         self._control = control
@@ -52,8 +61,9 @@ class Connector:
     def connect(self, peer: Card, service: str, deadline: Deadline, **details: Any) -> Link:
         """A blocking link to the peer's handler for `service`, which gets the details in its note.
 
-        Raises PeerLostError if no transport works, StaleHandleError if the peer has restarted, and
-        ResourceExhaustedError if either end has reached its limit on open files.
+        Raises PeerLostError if no transport works, StaleHandleError if the peer has restarted,
+        ResourceExhaustedError if either end has reached its limit on open files, and ConfigError or AuthError if the
+        two disagree on encryption or credentials.
         """
         failures: dict[type[Link], str] = {}
         for kind in self.kinds:
@@ -62,7 +72,7 @@ class Connector:
                 continue
             try:
                 link = self._open(kind, peer, deadline)
-                self._introduce(link, peer, {"service": service, **details}, deadline)
+                link = self._introduce(link, peer, {"service": service, **details}, deadline)
             except Error:
                 raise
             except OSError as error:
@@ -97,11 +107,12 @@ class Connector:
         is_probe = self._control and not kind.is_local and kind is not self.kinds[-1]
         return kind.open(peer, _timeout(deadline, PROBE_SECS if is_probe else CONNECT_SECS), self._control)
 
-    def _introduce(self, link: Link, peer: Card, note: dict[str, Any], deadline: Deadline) -> None:
+    def _introduce(self, link: Link, peer: Card, note: dict[str, Any], deadline: Deadline) -> Link:
+        await_bytes = partial(self._await_bytes, peer=peer, deadline=deadline)
         try:
             link.settimeout(_timeout(deadline, handshake.HANDSHAKE_SECS))
-            await_peer = partial(self._await_bytes, link, peer, deadline)
-            handshake.introduce(link, self._token, peer.incarnation, peer.address, await_peer)
+            link = secure_dialled(link, peer, self._encryption, await_bytes)
+            handshake.introduce(link, self._token, peer.incarnation, peer.address, partial(await_bytes, link))
             link.sendall(encode_note(note))
             link.settimeout(None)
         except BaseException as error:
@@ -109,6 +120,7 @@ class Connector:
             if isinstance(error, ConnectionResetError) and link.failure:
                 raise link.failure from None
             raise
+        return link
 
     def _await_bytes(self, link: Link, peer: Card, deadline: Deadline) -> None:
         """The kernel of a frozen peer still accepts connections, so only liveness can tell it from a busy peer."""

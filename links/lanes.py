@@ -20,7 +20,7 @@ __all__ = ["BlockingLane", "Lane", "await_readable", "socket_lane"]
 
 def socket_lane(link: Link) -> Lane:
     """The lane has a descriptor of its own, so the link can be closed. `transports.shm` makes the faster kind."""
-    return forking.disable_in_child(Lane(link.fileno()))
+    return forking.disable_in_child(Lane(link.fileno(), session=link.session))
 
 
 class BlockingLane:

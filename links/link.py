@@ -6,9 +6,12 @@ import socket
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, ClassVar, Protocol, Self
 
 from eagermesh.core.system import forking
+
+if TYPE_CHECKING:
+    from eagermesh.native.extension import Session
 
 # What `poll` reports when the other end has closed a link, even if some of its bytes are still unread.
 HANG_UP_EVENT: int = getattr(select, "POLLRDHUP", select.POLLHUP)
@@ -57,10 +60,11 @@ class Link(socket.socket):
     is_available: ClassVar[bool] = True  # on this platform
     # The peer is on this host and can be sent descriptors. A group uses such a link only to set up shared memory.
     is_local: ClassVar[bool] = False
-    is_confidential: ClassVar[bool] = False  # it may be used under TLS, since it is encrypted or stays on this host
+    is_confidential: ClassVar[bool] = False  # it needs no TLS around it, since it has its own or stays on this host
     tells_of_death: ClassVar[bool] = True  # if it ends with no error, its peer has closed it, and is not merely silent
 
     failure: Exception | None = None  # why it ended, if the transport knows more than that it closed
+    session: "Session | None" = None  # if it is encrypted, whatever moves its bytes must go through this
 
     @classmethod
     def listening_socket(cls, host: str, port: int, incarnation: str) -> AbstractContextManager[socket.socket] | None:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from eagermesh.core.cluster.tls import Tls
 from eagermesh.core.concurrency.alarm import Alarm
 from eagermesh.core.concurrency.deadline import Deadline
 from eagermesh.core.concurrency.pacing import TICK_SECS
@@ -17,6 +18,7 @@ from eagermesh.core.errors import AbortedError
 from eagermesh.core.system import descriptors, forking
 from eagermesh.links import handshake
 from eagermesh.links.link import Link
+from eagermesh.links.securing import Securer
 from eagermesh.links.transports import registry
 from eagermesh.links.wire import read_note
 
@@ -32,10 +34,12 @@ Handler: TypeAlias = Callable[[Link, dict[str, Any]], None]
 class Listener:
     """Checks each link's token, then hands it to the handler of the service that its note names.
 
-    With `port` None it listens nowhere, and serves only the links that it adopts.
+    With `port` None it listens nowhere, and serves only the links that it adopts. With `tls` it encrypts every
+    link that is not confidential already.
     """
 
-    def __init__(self, host: str, token: str | None, port: int | None = 0) -> None:
+    def __init__(self, host: str, token: str | None, port: int | None = 0, tls: Tls | None = None) -> None:
+        self._securer = Securer(tls) if tls and port is not None else None
         self.incarnation = secrets.token_hex(handshake.INCARNATION_BYTES)
         self._token = token
         self._handlers: dict[str, Handler] = {}
@@ -101,6 +105,8 @@ class Listener:
     def _accept(self, sock: socket.socket) -> None:
         try:
             link = self._sockets[sock].from_socket(sock.accept()[0])
+            if self._securer:
+                link = self._securer.take_over(link)
             self._reserve.refill()
             self._unproven.add(link)
             self.adopt(link)
@@ -123,7 +129,10 @@ class Listener:
 
     def _handle(self, link: Link) -> None:
         try:
-            if handshake.admit(link, self._token, self.incarnation):
+            deadline = Deadline(handshake.HANDSHAKE_SECS)
+            if self._securer:
+                self._securer.shake_hands(link, deadline)
+            if handshake.admit(link, self._token, self.incarnation, deadline):
                 self._unproven.remove(link)
                 link.settimeout(handshake.HANDSHAKE_SECS)
                 note = read_note(link)

@@ -6,14 +6,17 @@ import select
 import socket
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from eagermesh.core.concurrency.pacing import TICK_SECS
 from eagermesh.core.dtypes import Array, bytes_of
 from eagermesh.core.telemetry import metrics
+from eagermesh.links.wire import describe_ending
 
 
 class Lane:
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, session: Any = None) -> None:
+        self._session = session  # a portable one, if the socket carries TLS
         self._socket = socket.socket(fileno=socket.dup(descriptor))
         self._socket.setblocking(False)
         self.error = 0
@@ -23,12 +26,21 @@ class Lane:
     def count_into(self, tally: Array) -> None:
         self._tally = tally
 
-    def move(self, view: memoryview, event: int, done: Array | None = None) -> int:
-        """Reads (POLLIN) or writes (POLLOUT) what it can without waiting, and adds the count to `done`."""
-        counts: list[int] = []
+    def move(self, view: memoryview, event: int, done: Array | None = None, is_last: bool = True) -> int:
+        """Reads (POLLIN) or writes (POLLOUT) what it can without waiting, and adds the count to `done`.
+
+        What a write leaves must be offered again, unchanged. `is_last` is false if more is sure to follow the view.
+        """
+        if self.error == errno.EBADF:  # a forked child must not take the session's lock
+            return 0
+        total = [0] if done is None else done
         try:
-            # One call into C both moves the bytes and stores their count, so that no interrupt can come between.
-            counts.extend(map(self._socket.recv_into if event == select.POLLIN else self._socket.send, [view]))
+            if not self._session:
+                moved = self._move_plain(view, event, total)
+            elif event == select.POLLIN:
+                moved = self._session.receive(self._socket, view, total)
+            else:
+                moved = self._session.send(self._socket, view, total, is_last=is_last)
         except BlockingIOError:
             return 0
         except OSError as error:
@@ -36,10 +48,7 @@ class Lane:
                 raise
             self.error = error.errno
             return 0
-        finally:
-            if counts and done is not None:
-                done[0] += counts[0]
-        if not (moved := counts[0]):
+        if not moved:
             self.error = errno.ECONNRESET
         self._tally[metrics.RECEIVED if event == select.POLLIN else metrics.SENT] += moved
         return moved
@@ -68,14 +77,25 @@ class Lane:
 
     after_fork = close
 
+    def _move_plain(self, view: memoryview, event: int, done: list[int] | Array) -> int:
+        counts: list[int] = []
+        try:
+            # One call into C both moves the bytes and stores their count, so that no interrupt can come between.
+            counts.extend(map(self._socket.recv_into if event == select.POLLIN else self._socket.send, [view]))
+        finally:
+            if counts:
+                done[0] += counts[0]
+        return counts[0]
+
     def _transfer(self, parts: Sequence[Array], done: Array, patience: float, event: int) -> bool:
         start, before, end = time.monotonic(), int(done[0]), 0
+        total = sum(part.nbytes for part in parts)
         for view in map(bytes_of, parts):
             end += len(view)
             while done[0] < end:
-                moved = self.move(view[int(done[0]) - end :], event, done)
+                moved = self.move(view[int(done[0]) - end :], event, done, end == total)
                 if not moved and self.error and done[0] == before:
-                    raise ConnectionError(errno.errorcode[self.error])
+                    raise ConnectionError(describe_ending(self.error))
                 if time.monotonic() - start > TICK_SECS:
                     return False
                 if not moved and (self.error or not sleep_on([(self, event)], min(patience, TICK_SECS))):

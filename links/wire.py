@@ -1,6 +1,8 @@
 """Reading whole buffers from a socket, and *notes*: short JSON objects, each sent after its length."""
 
+import errno
 import json
+import os
 import socket
 import struct
 from typing import Any, TypeVar, overload
@@ -11,6 +13,11 @@ MAX_NOTE_BYTES = 1 << 16
 _LENGTH = struct.Struct("<I")
 
 _Note = TypeVar("_Note")
+
+
+def describe_ending(code: int) -> str:
+    """Why a link or a lane has ended with this error number."""
+    return "its encrypted bytes were changed on the way" if code == errno.EBADMSG else os.strerror(code)
 
 
 def read_into(sock: socket.socket, buffer: memoryview) -> None:

@@ -56,7 +56,7 @@ PyMODINIT_FUNC PyInit_extension(void)
     if (module && (PyModule_AddType(module, &LaneType) < 0 || PyModule_AddType(module, &CallType) < 0 ||
                    PyModule_AddType(module, &EngineType) < 0 || PyModule_AddType(module, &OutboxType) < 0 ||
                    PyModule_AddType(module, &ClaimType) < 0 || PyModule_AddType(module, &RunnerType) < 0 ||
-                   PyModule_AddType(module, &OperatorType) < 0 ||
+                   PyModule_AddType(module, &OperatorType) < 0 || PyModule_AddType(module, &SessionType) < 0 ||
                    PyModule_AddIntConstant(module, "SITE_COUNT", SITE_COUNT) < 0 ||
                    PyModule_AddIntConstant(module, "RING_HEAD_BYTES", RING_HEAD_BYTES) < 0))
         Py_CLEAR(module);

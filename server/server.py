@@ -11,6 +11,7 @@ from eagermesh.collectives.mesh import Mesh
 from eagermesh.core.cluster import settings, tls, tokens
 from eagermesh.core.cluster.addresses import is_loopback, join_address, split_address
 from eagermesh.core.cluster.config import as_config, limit_threads
+from eagermesh.core.cluster.encryption import Encryption
 from eagermesh.core.cluster.spec import ServerDef
 from eagermesh.core.errors import AbortedError, ConfigError
 from eagermesh.core.internal import Internal
@@ -177,12 +178,13 @@ class Server(ServerParts):
         self.loop = rpc_server.loop
         flushing = parts.enter_context(contextlib.ExitStack())  # once the listener's handlers have had their say
         data_port = None if self._transport == "grpc" else self._data_port
-        self.listener = Listener(ip, self.token, data_port)
+        encryption = Encryption.configured(self.token)
+        self.listener = Listener(ip, self.token, data_port, encryption.at(ip))
         parts.callback(self.listener.close)
         tunnels = Tunnels(self.token, self.listener.incarnation)
         tunnels.start()
         flushing.callback(tunnels.close, flush=True)
-        self.connector = Connector(self.token, self._transport, tunnels)
+        self.connector = Connector(self.token, self._transport, tunnels, encryption)
         self.card = Card(join_address(host, rpc_server.port), self.listener.port, self.listener.incarnation)
         self.mesh = Mesh(self.listener, self.connector, tunnels)
         self.elections = self.mesh.elections = ElectionService(

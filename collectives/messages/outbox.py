@@ -150,7 +150,9 @@ class Outbox:
     def _release_lane(self, transfer: Transfer) -> None:
         with self._changed:
             if self._written_by_caller is transfer:
-                if 0 < transfer.left < transfer.size:
+                if transfer.left == len(message.WHOLE):  # an encrypted lane may have sent the ending already
+                    self._leave_to_writer(_copy_of(transfer))
+                elif 0 < transfer.left < transfer.size:
                     header, values, ending = transfer.remainder()
                     # As one part, since a receiver takes an offer of exactly the values without awaiting the ending.
                     self._leave_to_writer(Transfer(header, np.zeros(len(values) + len(ending), np.uint8)))

@@ -1,7 +1,6 @@
 """One ordered sequence of collectives: whose turn it is, how long a call may wait, and what a failure ends."""
 
 import logging
-import os
 import threading
 import time
 import weakref
@@ -24,6 +23,7 @@ from eagermesh.core.concurrency.waits import Wait
 from eagermesh.core.errors import AbortedError, Error, InvalidArgumentError, PeerLostError
 from eagermesh.core.telemetry import events, metrics
 from eagermesh.core.telemetry.timeline import BACKGROUND
+from eagermesh.links.wire import describe_ending
 
 log = logging.getLogger("eagermesh")
 
@@ -290,7 +290,7 @@ class Channel:
         if errors:
             self._broken_since = self._broken_since or time.monotonic()
             if time.monotonic() - self._broken_since > NOTICE_WAIT_SECS:
-                cause = f"the link to {self._roster.name(errors)} broke ({os.strerror(min(errors.values()))})"
+                cause = f"the link to {self._roster.name(errors)} broke ({describe_ending(min(errors.values()))})"
                 raise PeerLostError(f"{title} failed on rank {self._roster.rank}: {cause}", errors)
 
     def _describe(self, number: int, awaited: tuple[int, ...]) -> str:

@@ -14,19 +14,15 @@ AUTO = "auto"
 def transport_setting() -> str:
     """The value of EAGERMESH_TRANSPORT, once checked."""
     text = settings.variable("EAGERMESH_TRANSPORT") or AUTO
-    kinds = {kind.setting: kind for kind in TRANSPORTS}
+    kinds = [kind.setting for kind in TRANSPORTS]
     if (setting := text.lower()) != AUTO and setting not in kinds:
         raise ConfigError(f"EAGERMESH_TRANSPORT is {text!r}; use one of {', '.join([AUTO, *kinds])}")
-    if setting in kinds and not kinds[setting].is_confidential and settings.tls_is_on():
-        raise ConfigError(
-            f"EAGERMESH_TRANSPORT is {setting}, which is not encrypted, but TLS is on; unset it, or use grpc"
-        )
     return setting
 
 
 def to_listen_on() -> list[type[Link]]:
-    """Those that this platform has. With TLS on, only the confidential ones."""
-    return [kind for kind in TRANSPORTS if kind.is_available and (kind.is_confidential or not settings.tls_is_on())]
+    """Those that this platform has."""
+    return [kind for kind in TRANSPORTS if kind.is_available]
 
 
 def to_connect_by(setting: str) -> list[type[Link]]:

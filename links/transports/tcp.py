@@ -1,4 +1,4 @@
-"""Plain TCP, to a task's data port."""
+"""TCP, to a task's data port. If that task encrypts, a `TlsLink` takes the link over."""
 
 import contextlib
 import socket

@@ -162,6 +162,12 @@ static size_t socket_result(Lane *lane, ssize_t moved)
     return moved > 0 ? moved : 0;
 }
 
+static size_t receive(Lane *lane, char *into, size_t size)
+{
+    return socket_result(lane, lane->session ? session_read(lane->session, lane->socket, into, size, false)
+                                             : recv(lane->socket, into, size, MSG_DONTWAIT));
+}
+
 size_t lane_write(Lane *lane, const struct iovec *parts, int count, size_t skip)
 {
     if (lane->out)
@@ -170,6 +176,8 @@ size_t lane_write(Lane *lane, const struct iovec *parts, int count, size_t skip)
         skip -= parts->iov_len;
     if (!count)
         return 0;
+    if (lane->session)
+        return count_bytes(lane, SENT, socket_result(lane, session_write(lane->session, lane->socket, parts, count, skip)));
     struct iovec rest[MOST_PARTS];
     struct msghdr message = {.msg_iov = rest, .msg_iovlen = least(count, MOST_PARTS)};
     memcpy(rest, parts, message.msg_iovlen * sizeof *rest);
@@ -183,7 +191,7 @@ bool lane_has_bytes(Lane *lane)
         return ring_readable(lane);
     if (lane->lookahead_start == lane->lookahead_end) {
         lane->lookahead_start = 0;
-        lane->lookahead_end = socket_result(lane, recv(lane->socket, lane->lookahead, LOOKAHEAD_BYTES, MSG_DONTWAIT));
+        lane->lookahead_end = receive(lane, lane->lookahead, LOOKAHEAD_BYTES);
     }
     return lane->lookahead_start < lane->lookahead_end;
 }
@@ -193,7 +201,7 @@ size_t lane_read(Lane *lane, char *into, size_t size)
     if (lane->in)
         return count_bytes(lane, RECEIVED, ring_read(lane, into, size));
     if (lane->lookahead_start == lane->lookahead_end && size >= LOOKAHEAD_BYTES)
-        return count_bytes(lane, RECEIVED, socket_result(lane, recv(lane->socket, into, size, MSG_DONTWAIT)));
+        return count_bytes(lane, RECEIVED, receive(lane, into, size));
     if (!lane_has_bytes(lane))
         return 0;
     size = least(size, lane->lookahead_end - lane->lookahead_start);
@@ -267,13 +275,17 @@ static int attach_rings(Lane *lane, int segment, bool first)
 
 static PyObject *lane_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
-    static char *names[] = {"socket", "segment", "first", NULL};
+    static char *names[] = {"socket", "segment", "first", "session", NULL};
     int socket, segment = -1, first = 0;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "i|ip", names, &socket, &segment, &first))
+    PyObject *session = Py_None;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "i|ipO", names, &socket, &segment, &first, &session))
         return NULL;
+    if (session != Py_None && (!Py_IS_TYPE(session, &SessionType) || segment >= 0))
+        return PyErr_Format(PyExc_TypeError, "a lane's session is that of its socket, and rings have none");
     Lane *lane = (Lane *)type->tp_alloc(type, 0);
     if (!lane)
         return NULL;
+    lane->session = session == Py_None ? NULL : (Session *)Py_NewRef(session);
     if ((lane->socket = fcntl(socket, F_DUPFD_CLOEXEC, 0)) < 0)
         PyErr_SetFromErrno(PyExc_OSError);
     else if (!(lane->lookahead = PyMem_Malloc(LOOKAHEAD_BYTES)))
@@ -291,6 +303,7 @@ static void lane_dealloc(Lane *lane)
     release(lane);
     PyMem_Free(lane->lookahead);
     Py_XDECREF(lane->tally);
+    Py_XDECREF((PyObject *)lane->session);
     Py_TYPE(lane)->tp_free(lane);
 }
 

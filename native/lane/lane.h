@@ -5,9 +5,7 @@
  * of rings is only a bell that wakes a sleeping peer. After each ring lies a window of the same size, which plans
  * use as they like. */
 #pragma once
-#include "common.h"
-
-#include <sys/uio.h>
+#include "lane/session.h"
 
 #define SLOT_COUNT 128
 #define SLOT_BYTES 120
@@ -49,6 +47,7 @@ typedef struct {
     PyObject_HEAD
     PyObject *weak_references;
     int socket;
+    Session *session; /* if the socket carries TLS */
     int users;   /* calls that use the lane without the GIL; closing waits for them */
     bool closed; /* by this side */
     /* One thread may read a lane while another writes it, and both look at the atomic fields. */
@@ -94,7 +93,8 @@ static inline size_t count_bytes(Lane *lane, int direction, size_t bytes)
 /* May move the mapping. Returns false if the peer's arena cannot be mapped that far. */
 bool lane_map_arena(Lane *lane, size_t end);
 
-/* These never block. They return the bytes moved, and set `ended` when no more can be. */
+/* These never block. They return the bytes moved, and set `ended` when no more can be. What a write leaves must be
+ * offered again, unchanged: see session.h. */
 size_t lane_write(Lane *lane, const struct iovec *parts, int count, size_t skip);
 size_t lane_read(Lane *lane, char *into, size_t size);
 /* Whether a read would get anything. It fills a socket's lookahead if that is empty. */

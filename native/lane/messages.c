@@ -259,6 +259,13 @@ static void move_parts(Lane *lane, const struct iovec *parts, int count, size_t 
     }
 }
 
+/* In the words of `describe_ending`, in links/wire.py. */
+static PyObject *raise_ending(int error)
+{
+    return PyErr_Format(PyExc_ConnectionError, "%s",
+                        error == EBADMSG ? "its encrypted bytes were changed on the way" : strerror(error));
+}
+
 static int64_t at_most_a_second(double seconds) { return seconds > 0 ? (seconds < 1 ? seconds : 1) * 1e9 : 0; }
 
 /* (parts, done, patience): moves bytes until all have gone, nothing has for `patience` seconds, or a tick is over.
@@ -294,7 +301,7 @@ static PyObject *transfer(Lane *lane, PyObject *args, short event)
     }
     if (*done < total && *done == before && (lane->closed || lane->ended) &&
         !(event == POLLIN && lane->in && !lane->closed && lane->error != EPROTO && ring_readable(lane)))
-        return PyErr_Format(PyExc_ConnectionError, "%s", strerror(lane->closed ? EBADF : lane->error));
+        return raise_ending(lane->closed ? EBADF : lane->error);
     return PyBool_FromLong(*done >= total);
 }
 

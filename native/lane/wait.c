@@ -65,7 +65,8 @@ static bool is_met(const Need *need)
 {
     Lane *lane = need->lane;
     if (!lane->in)
-        return need->event == POLLIN && lane->lookahead_start < lane->lookahead_end;
+        return need->event == POLLIN &&
+               (lane->lookahead_start < lane->lookahead_end || (lane->session && session_holds_bytes(lane->session)));
     return need->event == POLLIN ? ring_readable(lane) : ring_has_room(lane, LONGEST_FRAME);
 }
 

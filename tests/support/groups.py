@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from eagermesh.collectives.algorithms.topology import Limits
 from eagermesh.collectives.mesh import Mesh
 from eagermesh.collectives.state.member import Member
+from eagermesh.core.cluster.encryption import Encryption, token_credentials
 from eagermesh.core.concurrency.deadline import Deadline
 from eagermesh.links.connector import Connector
 from eagermesh.links.link import Card
@@ -50,14 +51,18 @@ class Ranks:
 
 @contextlib.contextmanager
 def thread_ranks(size, transport="auto", limits=None, timeout=20):
-    """`transport` may be a list, with one for each rank."""
+    """`transport` may be a list, with one for each rank. "tls" stands for TCP, to a rank that encrypts."""
     token = secrets.token_hex()
     transports = [transport] * size if isinstance(transport, str) else transport
+    credentials = [token_credentials(token) if its == "tls" else None for its in transports]
+    connectors = [Connector(token, its.replace("tls", "tcp"), None, Encryption(token)) for its in transports]
     with ThreadPoolExecutor(4 * size) as pool, contextlib.ExitStack() as cleanup:
-        listeners = [cleanup.enter_context(contextlib.closing(Listener("127.0.0.1", token))) for _ in range(size)]
+        listeners = [
+            cleanup.enter_context(contextlib.closing(Listener("127.0.0.1", token, 0, tls))) for tls in credentials
+        ]
         meshes = [
-            cleanup.enter_context(contextlib.closing(Mesh(listener, Connector(token, its), Unwatched(), limits)))
-            for listener, its in zip(listeners, transports, strict=True)
+            cleanup.enter_context(contextlib.closing(Mesh(listener, connector, Unwatched(), limits)))
+            for listener, connector in zip(listeners, connectors, strict=True)
         ]
         members = [
             Member(f"/job:worker/replica:0/task:{rank}", Card("127.0.0.1:0", listener.port, listener.incarnation))

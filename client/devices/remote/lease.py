@@ -12,6 +12,7 @@ import grpc
 from eagermesh.client.devices.remote.stream import OpStream
 from eagermesh.collectives.state.member import Member
 from eagermesh.core.cluster import settings
+from eagermesh.core.cluster.encryption import Encryption
 from eagermesh.core.concurrency.deadline import Deadline
 from eagermesh.core.concurrency.pacing import TICK_SECS
 from eagermesh.core.concurrency.shielding import Shield
@@ -61,7 +62,8 @@ class Lease:
             except DeadlineError as error:
                 raise DeadlineError(f"cannot connect to {task}: {error}") from None
             parts.enter_context(channel)
-            connector = Connector(self._token, transport, parts.enter_context(Tunnels(self._token)))
+            tunnels = parts.enter_context(Tunnels(self._token))
+            connector = Connector(self._token, transport, tunnels, Encryption.configured(self._token))
             self._stub: Any = eager_pb2_grpc.EagerStub(channel)
             self._call: Any = self._stub.OpenContext(
                 pb.OpenContextRequest(

@@ -2,7 +2,6 @@ import contextlib
 import dataclasses
 import os
 import socket
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
@@ -12,10 +11,12 @@ import pytest
 import trustme
 
 import eagermesh as em
+from eagermesh.core.cluster.encryption import Encryption
 from eagermesh.core.concurrency.deadline import Deadline
 from eagermesh.core.errors import ConfigError
+from eagermesh.core.telemetry import metrics
 from eagermesh.links.connector import Connector
-from eagermesh.links.transports.tunnel import TunnelLink
+from eagermesh.native.loader import IS_NATIVE
 from eagermesh.server.rpc import channels
 from eagermesh.server.rpc.tunnels import Tunnels
 from tests.server.test_server import is_serving, server_at
@@ -103,29 +104,37 @@ def test_a_health_probe_needs_tls_but_no_token(authority):
             is_serving(channel)
 
 
-@pytest.mark.parametrize("transport", ["auto", "shm", "tcp", "grpc"])
-def test_no_data_port_is_opened_and_none_that_a_peer_offers_is_dialled(authority, transport):
-    with socket.create_server(("127.0.0.1", 0)) as offered:
-        port = offered.getsockname()[1]
-        variables = authority.issue() | {"EAGERMESH_DATA_PORT": str(port)}
-        with serving(variables) as server, contextlib.ExitStack() as cleanup:
-            assert server.card.data_port == 0
-            with environment(variables):
-                connector = Connector(TOKEN, transport, cleanup.enter_context(Tunnels(TOKEN))).over_the_network()
-            server.listener.serve("test", lambda sock, note: sock.sendall(b"!"))
+def test_a_blocked_data_port_falls_back_to_the_tunnel(authority):
+    variables = authority.issue()
+    with serving(variables) as server, environment(variables), Tunnels(TOKEN) as tunnels, socket.socket() as blocked:
+        blocked.bind(("127.0.0.1", 0))
+        connector = Connector(TOKEN, "auto", tunnels, Encryption.configured(TOKEN)).over_the_network()
+        server.listener.serve("test", lambda sock, note: sock.sendall(b"!"))
+        for port, transport in [(server.card.data_port, "tls"), (blocked.getsockname()[1], "grpc")]:
             with connector.connect(dataclasses.replace(server.card, data_port=port), "test", Deadline(10)) as sock:
-                assert isinstance(sock, TunnelLink)
-                assert sock.recv(1) == b"!"
-        offered.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            offered.accept()
+                assert (sock.transport, sock.recv(1)) == (transport, b"!")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs shared memory")
-def test_pairs_on_one_host_keep_shared_memory_and_others_are_tunnelled(authority):
-    with environment(authority.issue(mutual=True)), server_ranks(3, ["auto", "auto", "grpc"]) as ranks:
+@pytest.mark.skipif(not IS_NATIVE, reason="needs shared memory")
+def test_pairs_on_one_host_keep_shared_memory_and_others_are_encrypted(authority):
+    with environment(authority.issue(mutual=True)), server_ranks(3, ["auto", "auto", "tcp"]) as ranks:
         outcomes = ranks.each(lambda world: (world.transports, world.all_reduce(np.array([3**world.rank])).item()))
-    assert outcomes == [({1: "shm", 2: "grpc"}, 13), ({0: "shm", 2: "grpc"}, 13), ({0: "grpc", 1: "grpc"}, 13)]
+    assert outcomes == [({1: "shm", 2: "tls"}, 13), ({0: "shm", 2: "tls"}, 13), ({0: "tls", 1: "tls"}, 13)]
+
+
+def test_ops_mirrors_and_fetches_cross_encrypted_links(authority):
+    values = np.arange(300_000.0)
+    with (
+        environment(authority.issue(mutual=True) | {"EAGERMESH_TRANSPORT": "tcp"}),
+        em.LocalCluster(2) as cluster,
+        em.connect(cluster) as context,
+    ):
+        before = metrics.received["tls", "fetches"]
+        first, second = context.workers
+        x = em.asarray(values, device=first)
+        assert [float(x[i] * 2) for i in range(50)] == list(range(0, 100, 2))
+        np.testing.assert_array_equal((em.asarray(x, device=second) + 1).numpy(), values + 1)
+        assert metrics.received["tls", "fetches"] - before >= values.nbytes
 
 
 def refusal_of_init(addresses):
