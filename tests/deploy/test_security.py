@@ -13,6 +13,7 @@ import pytest
 
 import eagermesh as em
 from eagermesh.core.cluster.addresses import split_address
+from eagermesh.core.cluster.encryption import Encryption
 from eagermesh.core.concurrency.deadline import Deadline
 from eagermesh.core.errors import AuthError, ConfigError
 from eagermesh.links.connector import Connector
@@ -47,7 +48,7 @@ def test_a_worker_binds_only_its_address_and_checks_the_token_on_both_planes(tmp
         printed = worker.stdout.readline()
         cluster = {"worker": [address := printed.split()[-1]]}
         listeners = listening_at(worker.pid)
-        assert len(listeners) == (1 if with_tls else 2)
+        assert len(listeners) == 2
         assert set(listeners.values()) <= {"0100007F", "0000000000000000FFFF00000100007F"}
         with em.connect(cluster, token=TOKEN) as context:
             assert (em.asarray(np.arange(3), device="/job:worker/task:0") + 2).numpy().tolist() == [2, 3, 4]
@@ -55,9 +56,9 @@ def test_a_worker_binds_only_its_address_and_checks_the_token_on_both_planes(tmp
         for token in (None, "wrong"):
             with pytest.raises(AuthError):
                 em.connect(cluster, token=token)
-            for transport in ["shm"] if with_tls else ["shm", "tcp"]:
+            for transport in ["shm", "tcp"]:
                 with pytest.raises(AuthError):
-                    Connector(token, transport).connect(card, "any", Deadline(10))
+                    Connector(token, transport, None, Encryption.configured(token)).connect(card, "any", Deadline(10))
         if with_tls:
             anonymous = environment({"EAGERMESH_TLS_CERT": "", "EAGERMESH_TLS_KEY": ""})
             with anonymous, pytest.raises(ConfigError, match=f"{address} requires a client certificate"):

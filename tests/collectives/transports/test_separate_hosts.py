@@ -25,7 +25,7 @@ def hosts():
         yield hosts
 
 
-def transports(placement, rank, across="tcp"):
+def transports(placement, rank, across="tls"):
     return {peer: "shm" if host == placement[rank] else across for peer, host in enumerate(placement) if peer != rank}
 
 
@@ -106,7 +106,7 @@ def mirror_between_hosts():
 def test_only_the_blocked_peer_is_reached_by_grpc_and_remote_ops_follow(hosts):
     hosts.open_only(1, GRPC_PORT + 1)
     with hosts.start(mirror_between_hosts, [0, 1, 2], env=at_fixed_ports(hosts, [0, 1, 2])) as tasks:
-        assert tasks.results() == [{1: "tcp", 2: "tcp"}, {0: "tcp", 2: "grpc"}, {0: "tcp", 1: "grpc"}]
+        assert tasks.results() == [{1: "tls", 2: "tls"}, {0: "tls", 2: "grpc"}, {0: "tls", 1: "grpc"}]
         assert [tasks.output(rank).count("using grpc") for rank in range(3)] == [1, 0, 1]
 
 
@@ -120,7 +120,7 @@ def test_a_bridge_with_the_same_address_on_every_host_is_not_chosen(hosts):
         hosts.run(host, "ip", "link add docker0 type bridge", "address add 10.78.0.1/24 dev docker0")
         hosts.run(host, "ip", "link set docker0 up")
     with hosts.start(join_and_exercise, [0, 1]) as tasks:
-        assert tasks.results() == [{1: "tcp"}, {0: "tcp"}]
+        assert tasks.results() == [{1: "tls"}, {0: "tls"}]
 
 
 def count_internet_sockets():
@@ -159,4 +159,4 @@ def test_a_task_behind_address_translation_binds_one_address_and_advertises_anot
         return {"EAGERMESH_RENDEZVOUS": f"{public}:{GRPC_PORT}", **behind}
 
     with hosts.start(join_and_exercise, [0, 1], env=env) as tasks:
-        assert tasks.results() == [{1: "tcp"}, {0: "tcp"}]
+        assert tasks.results() == [{1: "tls"}, {0: "tls"}]

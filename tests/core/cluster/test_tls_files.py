@@ -7,7 +7,6 @@ from cryptography.hazmat.primitives import serialization
 
 from eagermesh.core.cluster import settings, tls
 from eagermesh.core.errors import ConfigError
-from eagermesh.links.transports.registry import transport_setting
 from tests.support.certificates import Authority, environment
 
 CA, CERT, KEY = settings.TLS_FILES
@@ -51,8 +50,6 @@ def test_half_a_configuration_is_an_error_and_not_plain_text(authority):
     assert "without its certificate" in refusal(good | {CERT: ""})
     assert "holds no private key" in refusal(good | {KEY: ""})
     assert "EAGERMESH_TLS_MUTUAL is 'perhaps'" in refusal(good | {"EAGERMESH_TLS_MUTUAL": "perhaps"})
-    with environment(good | {"EAGERMESH_TRANSPORT": "tcp"}), pytest.raises(ConfigError, match="but TLS is on"):
-        transport_setting()
 
 
 @pytest.mark.parametrize("name", [CA, CERT, KEY])

@@ -122,7 +122,7 @@ def test_eight_tasks_on_two_nodes_all_reduce_with_a_private_token(slurm, home):
     for rank in range(8):
         assert json.loads((home / f"{rank}.json").read_text()) == {
             "sum": [28, 108, 188],
-            "transports": ["shm"] * 3 + ["tcp"] * 4,
+            "transports": ["shm"] * 3 + ["tls"] * 4,
             "arguments": ["two words", "$(x)"],
             "token": [0o600, 64, None],
         }
