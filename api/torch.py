@@ -7,7 +7,20 @@ if not importlib.util.find_spec("torch"):
         "eagermesh.torch needs PyTorch, which is not installed; run: pip install 'eagermesh[torch]'", name="torch"
     )
 
-from eagermesh.client.pytorch import backend as _backend
+import torch as _torch
+
+_OLDEST = "2.13"
+
+if _torch.__version__ < f"{_OLDEST}.0a0":  # which compares as a version, and lets that release's previews pass
+    raise ImportError(
+        f"eagermesh.torch needs PyTorch {_OLDEST} or later, but {_torch.__version__} is installed; "
+        f"run: pip install --upgrade 'torch>={_OLDEST}'",
+        name="torch",
+    )
+if not _torch.distributed.is_available():
+    raise ImportError("eagermesh.torch needs torch.distributed, which this build of PyTorch lacks", name="torch")
+
+from eagermesh.client.pytorch import backend as _backend  # noqa: E402
 
 __all__: list[str] = []
 

@@ -1,23 +1,25 @@
 """Registers the backend, and forms a group each time that PyTorch asks for one."""
 
+import contextlib
 import hashlib
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 
 from eagermesh.client.joining.join import Membership, join_through
-from eagermesh.client.pytorch import launched
+from eagermesh.client.pytorch import dispatching, launched
+from eagermesh.client.pytorch.errors import for_torch, users_line
+from eagermesh.client.pytorch.futures import join_settlers
 from eagermesh.client.pytorch.process_group import NAME, ProcessGroup
-from eagermesh.client.pytorch.work import for_torch, join_settlers
 from eagermesh.collectives.group import Group
 from eagermesh.core.concurrency.deadline import Deadline
 from eagermesh.core.errors import Error
 
-# By default group, how many subgroups each list of ranks has had.
+# By parent, how many subgroups each list of ranks has had.
 _subgroups: weakref.WeakKeyDictionary[Group, Counter[str]] = weakref.WeakKeyDictionary()
 
 
@@ -28,21 +30,36 @@ def register() -> None:
 
 def _create(request: Any, backend_options: None) -> ProcessGroup:
     """Only the members of a subgroup call this."""
-    seconds = request.timeout.total_seconds()
-    world, deadline = dist.group.WORLD, Deadline(seconds)
+    world, seconds = dist.group.WORLD, request.timeout.total_seconds()
+    dispatching.serve_compiled_graphs()
+    if isinstance(world, ProcessGroup):
+        return _Factory().part_of(world.group, request.global_ranks_in_group, request.store, seconds)
+    return _Factory().through(request.store, request.group_rank, request.group_size, seconds)
+
+
+class _Factory:
+    def part_of(self, parent: Group, ranks: list[int], store: Any, seconds: float) -> ProcessGroup:
+        with _errors_for_torch():
+            group = _form_subgroup(parent, ranks, Deadline(seconds))
+        return _wrap(group, group.close, store, seconds)
+
+    def through(self, store: Any, rank: int, size: int, seconds: float) -> ProcessGroup:
+        with _errors_for_torch():
+            membership = launched.claim_membership() or join_through(store, rank, size, Deadline(seconds))
+        return _wrap(membership.group, partial(_leave, membership), store, seconds)
+
+
+@contextlib.contextmanager
+def _errors_for_torch() -> Iterator[None]:
     try:
-        if isinstance(world, ProcessGroup):
-            group = _form_subgroup(world.group, request.global_ranks_in_group, deadline)
-            close: Callable[[], None] = group.close
-        else:
-            membership = launched.claim_membership() or join_through(
-                request.store, request.group_rank, request.group_size, deadline
-            )
-            group, close = membership.group, partial(_leave, membership)
+        yield
     except Error as error:
-        raise for_torch(error) from None
+        raise for_torch(error, users_line()) from None
+
+
+def _wrap(group: Group, close: Callable[[], None], store: Any, seconds: float) -> ProcessGroup:
     group.timeout = seconds
-    return ProcessGroup(group, close)
+    return ProcessGroup(group, close, store, _Factory())
 
 
 def _leave(membership: Membership) -> None:
@@ -50,9 +67,9 @@ def _leave(membership: Membership) -> None:
     join_settlers()
 
 
-def _form_subgroup(world: Group, ranks: list[int], deadline: Deadline) -> Group:
+def _form_subgroup(parent: Group, ranks: list[int], deadline: Deadline) -> Group:
     """PyTorch's own names for groups can repeat, and a label must not."""
-    digest, counts = hashlib.sha256(repr(ranks).encode()).hexdigest()[:16], _subgroups.setdefault(world, Counter())
+    digest, counts = hashlib.sha256(repr(ranks).encode()).hexdigest()[:16], _subgroups.setdefault(parent, Counter())
     counts[digest] += 1
-    group: Group = world.participant.form_part(f"torch.{digest}.{counts[digest]}", ranks, deadline)
+    group: Group = parent.participant.form_part(f"torch.{digest}.{counts[digest]}", ranks, deadline)
     return group

@@ -1,6 +1,8 @@
 """NumPy's view of a torch tensor's memory."""
 
 import contextlib
+import ctypes
+import sys
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -10,6 +12,10 @@ from eagermesh.core.dtypes import DTYPES, Array, bfloat16
 from eagermesh.core.errors import InvalidArgumentError
 
 _TYPESTRS = {getattr(torch, dtype.name): dtype.str for dtype in DTYPES} | {torch.bfloat16: np.dtype(np.uint16).str}
+_DTYPES = {getattr(torch, dtype.name): dtype for dtype in DTYPES}
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+# NumPy makes an array fastest from a buffer and an offset. A buffer cannot start at address 0.
+_ADDRESS_SPACE = memoryview((ctypes.c_char * sys.maxsize).from_address(1))
 
 
 class _Memory:
@@ -46,6 +52,36 @@ def array_of(tensor: torch.Tensor, *, arithmetic: bool = False) -> Array:
     else:
         array = np.empty(tensor.shape, typestr)
     return array.view(bfloat16) if dtype is torch.bfloat16 else array
+
+
+def borrowed(tensor: torch.Tensor) -> Array | None:
+    """A flat array of an ordinary, contiguous tensor, which must outlive it. It costs a fraction of `array_of`."""
+    if (
+        type(tensor) in _ORDINARY
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and tensor.is_contiguous()
+        and not (tensor.is_neg() or tensor.is_conj())
+        and (dtype := _DTYPES.get(tensor.dtype)) is not None
+        and (address := tensor.data_ptr())
+    ):
+        return np.ndarray(tensor.numel(), dtype, _ADDRESS_SPACE, address - 1)
+    return None
+
+
+@contextlib.contextmanager
+def updating(array: Array) -> Iterator[Array]:
+    """A flat stand-in to read and to write. Ranks may shape the same number of elements differently, as in Gloo."""
+    flat = array.reshape(-1) if array.flags.carray else array.flatten()
+    yield flat
+    if not array.flags.carray:
+        array[...] = flat.reshape(array.shape)
+
+
+def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """On any thread, whichever mode the tensor was made in."""
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        tensor.copy_(values)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ Each does all its work in its turn, so it sees the results of earlier asynchrono
 peers. Its name is the kind that a refusal reports.
 """
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from eagermesh.client.pytorch.memory import apart, array_of, filling
+from eagermesh.client.pytorch.memory import apart, array_of, filling, updating
 from eagermesh.collectives.algorithms import exchanging
 from eagermesh.collectives.algorithms.choice import Algorithm, choose
 from eagermesh.collectives.calls import broadcast as broadcast_calls
@@ -22,6 +23,13 @@ from eagermesh.collectives.calls.signature import Signature
 from eagermesh.collectives.calls.values import checked_rank
 from eagermesh.core.dtypes import Array, packed
 from eagermesh.core.errors import InvalidArgumentError, MismatchError
+
+
+def alike(arrays: list[Array]) -> list[Array]:
+    if len({(array.dtype, array.shape) for array in arrays}) != 1:
+        found = ", ".join(f"{array.dtype} {array.shape}" for array in arrays) or "an empty list"
+        raise InvalidArgumentError(f"expected tensors of one dtype and shape, not {found}")
+    return arrays
 
 
 def each_of(session: Session, kind: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
@@ -36,18 +44,25 @@ def each_of(session: Session, kind: str, inputs: Sequence[Any], outputs: Sequenc
         yield pair
 
 
-def broadcast_call(root: int, tensor: torch.Tensor) -> tuple[Any, Any, Any, Any]:
+def broadcast_call(root: int, index: int, tensors: list[torch.Tensor]) -> tuple[Any, Any, Any, Any]:
     """The kind, variant, input and output. Where it can be, it is a call that the engine repeats without Python."""
-    try:
-        array = array_of(tensor)
-    except InvalidArgumentError:  # a pending view, or else refused in its turn, so that the peers hear of it
-        return broadcast, root, tensor, None
-    return broadcast_calls.broadcast, root, array, array
+    with contextlib.suppress(InvalidArgumentError):  # a pending view, or refused in its turn so that the peers hear
+        if len(tensors) == 1 and not index and (array := array_of(tensors[0])).flags.carray:
+            flat = array.reshape(-1)
+            return broadcast_calls.broadcast, root, flat, flat
+    return broadcast, (root, index), tensors, None
 
 
-def broadcast(session: Session, root: int, tensor: torch.Tensor, _: None) -> None:
-    array = array_of(tensor)
-    broadcast_calls.broadcast(session, root, array, array)
+def broadcast(session: Session, source: tuple[int, int], tensors: list[torch.Tensor], _: None) -> None:
+    """Every tensor of every rank gets the values of the one at that root and index."""
+    root, index = source
+    if not 0 <= index < len(tensors):
+        raise InvalidArgumentError(f"there is no tensor {index} to broadcast in a list of {len(tensors)}")
+    arrays = alike([array_of(tensor) for tensor in tensors])
+    with updating(array := arrays.pop(index)) as flat:
+        broadcast_calls.broadcast(session, root, flat, flat)
+    for other in arrays:
+        other[...] = array
 
 
 def all_gather(session: Session, _: None, inputs: list[torch.Tensor], outputs: list[Any]) -> None:

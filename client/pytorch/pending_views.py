@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from eagermesh.client.pytorch.memory import overwrite
 from eagermesh.collectives.calls.session import Kind, Session
 from eagermesh.core.foreign import is_pending, resolved
 
@@ -29,6 +30,6 @@ def through_copies(kind: Kind, results: list[torch.Tensor]) -> Kind:
         kind(session, variant, plain(x), plain(out))
         for tensor in results:
             if id(tensor) in copies:
-                tensor.detach().copy_(copies[id(tensor)])
+                overwrite(tensor, copies[id(tensor)])
 
     return call

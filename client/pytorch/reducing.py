@@ -1,71 +1,77 @@
 """PyTorch's reductions, as collectives that take tensors. See `session.Kind` for the form of a call."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
 import torch
 from torch.distributed import ReduceOp
 
-from eagermesh.client.pytorch.memory import apart, array_of, filling
-from eagermesh.client.pytorch.moving import each_of
-from eagermesh.collectives.algorithms import exchanging
+from eagermesh.client.pytorch.memory import apart, array_of, filling, overwrite, updating
+from eagermesh.client.pytorch.moving import alike, each_of
+from eagermesh.collectives.algorithms import arithmetic
+from eagermesh.collectives.algorithms.teams import leaf_depths
 from eagermesh.collectives.calls import gather
 from eagermesh.collectives.calls import reduce as reduce_calls
-from eagermesh.collectives.calls.session import OPENING_ONLY, Method, Session
+from eagermesh.collectives.calls.session import OPENING_ONLY, Session
 from eagermesh.collectives.calls.signature import Signature
 from eagermesh.collectives.calls.values import checked_rank
-from eagermesh.core.dtypes import Array, packed
+from eagermesh.core.dtypes import Array
 from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.native.codes import REDUCTIONS
 
-_SUM, _PRODUCT, _MIN, _MAX = ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.MAX
-_BITWISE = {"BAND": np.bitwise_and, "BOR": np.bitwise_or, "BXOR": np.bitwise_xor}
+# A `ReduceOp` and its `RedOpType` both hash to the op's number, and every other way to that takes twice as long.
+code_of = hash
+
+_SUM, _PRODUCT, _MIN, _MAX = map(code_of, (ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.MAX))
+_AVG = code_of(ReduceOp.AVG)
 _ORDERED = {_SUM: "sum", _PRODUCT: "prod", _MIN: "min", _MAX: "max"}
-_INTEGER = _ORDERED | {getattr(ReduceOp, name): name for name in _BITWISE}
-_FLOATING = _ORDERED | {ReduceOp.AVG: "mean"}
+_INTEGER = _ORDERED | {code_of(getattr(ReduceOp, name.upper())): name for name in arithmetic.BITWISE_OPS}
+_FLOATING = _ORDERED | {_AVG: "mean"}
 # By NumPy's kind of dtype, in which bfloat16 is "V".
-_NAMES = {
+NAMES = {
     "b": _INTEGER | {_SUM: "any", _MAX: "any", _PRODUCT: "all", _MIN: "all"},
     "i": _INTEGER,
     "u": _INTEGER,
     "f": _FLOATING,
     "V": _FLOATING,
-    "c": {_SUM: "sum", ReduceOp.AVG: "mean"},
+    "c": {_SUM: "sum", _AVG: "mean"},
 }
 
 
-def all_reduce_call(op: ReduceOp, tensor: torch.Tensor) -> tuple[Any, Any, Any, Any]:
+def all_reduce_call(op: int, tensors: list[torch.Tensor]) -> tuple[Any, Any, Any, Any]:
     """The kind, variant, input and output. Where it can be, it is a call that the engine repeats without Python."""
-    try:
-        array = array_of(tensor, arithmetic=True)
-        if (name := _name_of(op, array)) not in _BITWISE:
-            return reduce_calls.all_reduce, name, array, array
-    except InvalidArgumentError:  # sparse, or else refused in its turn, so that the peers hear of it
-        pass
-    return all_reduce, op, [tensor], None
+    with contextlib.suppress(InvalidArgumentError):  # sparse, or else refused in its turn, so that the peers hear of it
+        if len(tensors) == 1 and (array := array_of(tensors[0], arithmetic=True)).flags.carray:
+            flat = array.reshape(-1)
+            return reduce_calls.all_reduce, _name_of(op, array), flat, flat
+    return all_reduce, (op, False), tensors, None
 
 
-def all_reduce(session: Session, op: ReduceOp, tensors: list[torch.Tensor], _: None) -> None:
+def all_reduce(session: Session, variant: tuple[int, bool], tensors: list[torch.Tensor], _: None) -> None:
+    """Coalesced tensors are reduced each by itself. Otherwise each gets the reduction of them all."""
+    op, is_coalesced = variant
     if len(tensors) == 1 and tensors[0].is_sparse:
         _sum_sparse(session, op, tensors[0])
         return
     arrays = [array_of(tensor, arithmetic=True) for tensor in tensors]
     names = [_name_of(op, array) for array in arrays]
-    if len(set(names)) == 1 and names[0] not in _BITWISE:
+    if not is_coalesced:
+        _reduce_together(session, names, alike(arrays))
+    elif len(set(names)) == 1:
         reduce_calls.all_reduce(session, names[0], arrays, arrays)
-        return
-    for name, array in each_of(session, "all_reduce", names, arrays):
-        if name in _BITWISE:
-            array[...] = _combine_bits(session, Signature("all_reduce", name), array)
-        else:
+    else:
+        for name, array in each_of(session, "all_reduce", names, arrays):
             reduce_calls.all_reduce(session, name, array, array)
 
 
-def reduce(session: Session, variant: tuple[ReduceOp, int], tensor: torch.Tensor, _: None) -> None:
-    array = array_of(tensor, arithmetic=True)
-    _reduce(session, _name_of(variant[0], array), checked_rank(variant[1], session.size, "dst"), array, array)
+def reduce(session: Session, variant: tuple[int, int], tensor: torch.Tensor, _: None) -> None:
+    array, root = array_of(tensor, arithmetic=True), checked_rank(variant[1], session.size, "dst")
+    with updating(array) as flat:
+        reduce_calls.reduce(session, (_name_of(variant[0], array), root), flat, flat)
 
 
-def reduce_scatter(session: Session, op: ReduceOp, inputs: list[Any], outputs: list[torch.Tensor]) -> None:
+def reduce_scatter(session: Session, op: int, inputs: list[Any], outputs: list[torch.Tensor]) -> None:
     """An input is a tensor to split evenly, or a list with a tensor for each rank."""
     for given, output in each_of(session, "reduce_scatter", inputs, outputs):
         target = array_of(output, arithmetic=True)
@@ -76,24 +82,29 @@ def reduce_scatter(session: Session, op: ReduceOp, inputs: list[Any], outputs: l
             _scatter_list(session, name, [array_of(tensor, arithmetic=True) for tensor in given], target)
 
 
-def _name_of(op: ReduceOp, array: Array) -> str:
-    names = _NAMES[array.dtype.kind]
-    if name := names.get(op.op):
+def _name_of(op: int, array: Array) -> str:
+    names = NAMES[array.dtype.kind]
+    if name := names.get(op):
         return name
     raise InvalidArgumentError(
-        f"ReduceOp.{op.op.name} is not supported for dtype {array.dtype}; "
-        f"use one of {', '.join(each.name for each in names)}"
+        f"ReduceOp.{_title(op)} is not supported for dtype {array.dtype}; use one of {', '.join(map(_title, names))}"
     )
 
 
-def _reduce(session: Session, name: str, root: int, source: Array, target: Array) -> None:
-    if name not in _BITWISE:
-        out: Any = target
-        reduce_calls.reduce(session, (name, root), source, out)
-        return
-    combined = _combine_bits(session, Signature("reduce", name, root=root), source)
-    if session.rank == root:
-        target[...] = combined
+def _title(op: int) -> str:
+    return str(ReduceOp.RedOpType(op).name)
+
+
+def _reduce_together(session: Session, names: list[str], arrays: list[Array]) -> None:
+    first, *others = arrays
+    with updating(first) as flat:
+        if others:
+            leaves = list(zip(arrays, leaf_depths(len(arrays)), strict=True))
+            reduction = REDUCTIONS[arithmetic.operand_for(first, names[0])[1]]
+            flat[:] = arithmetic.reduce(leaves, reduction, first.dtype, len(arrays), partial=False).reshape(-1)
+        reduce_calls.all_reduce(session, names[0], flat, flat)
+    for other in others:
+        other[...] = first
 
 
 def _scatter_evenly(session: Session, name: str, source: Array, target: Array) -> None:
@@ -103,11 +114,7 @@ def _scatter_evenly(session: Session, name: str, source: Array, target: Array) -
             f"not {source.size} of {source.dtype}"
         )
     with filling([target]) as [flat]:
-        if name in _BITWISE:
-            combined = _combine_bits(session, Signature("reduce_scatter", name), source)
-            flat[:] = combined.reshape(session.size, flat.size)[session.rank]
-        else:
-            reduce_calls.reduce_scatter(session, name, source.reshape(-1), flat)
+        reduce_calls.reduce_scatter(session, name, source.reshape(-1), flat)
 
 
 def _scatter_list(session: Session, name: str, sources: list[Array], target: Array) -> None:
@@ -125,21 +132,12 @@ def _scatter_list(session: Session, name: str, sources: list[Array], target: Arr
     with filling([target]) as [flat]:
         for root, source in enumerate(sources):
             session.expect_another_exchange()
-            _reduce(session, name, root, source.reshape(-1), flat)
+            reduce_calls.reduce(session, (name, root), source.reshape(-1), flat)
 
 
-def _combine_bits(session: Session, signature: Signature, array: Array) -> Array:
-    """The engine has no bitwise arithmetic, so every rank gathers the operands."""
-    assert signature.name
-    stacked = np.empty((session.size, *array.shape), array.dtype)
-    method = Method(exchanging.all_gather, ((array.nbytes,) * session.size,))
-    session.agree(signature._replace(dtype=array.dtype, shape=array.shape), method, [packed(array)], [stacked])
-    return np.asarray(_BITWISE[signature.name].reduce(stacked))
-
-
-def _sum_sparse(session: Session, op: ReduceOp, tensor: torch.Tensor) -> None:
-    if op.op != _SUM:
-        raise InvalidArgumentError(f"sparse tensors support only ReduceOp.SUM, not {op.op.name}")
+def _sum_sparse(session: Session, op: int, tensor: torch.Tensor) -> None:
+    if op != _SUM:
+        raise InvalidArgumentError(f"sparse tensors support only ReduceOp.SUM, not {_title(op)}")
     own = tensor.detach().coalesce()
     parts = array_of(own.indices()), array_of(own.values(), arithmetic=True)
     name = f"sparse on {own.sparse_dim()} axes"
@@ -149,5 +147,4 @@ def _sum_sparse(session: Session, op: ReduceOp, tensor: torch.Tensor) -> None:
     indices = torch.from_numpy(np.concatenate(all_indices, axis=1))
     values = torch.empty((indices.shape[1], *parts[1].shape[1:]), dtype=own.dtype)
     np.concatenate(all_values, out=array_of(values))
-    with torch.no_grad():
-        tensor.copy_(torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=True).coalesce())
+    overwrite(tensor, torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=True).coalesce())

@@ -1,107 +1,92 @@
-"""What PyTorch gets back from a call: its `Work`, its future, and its error."""
+"""What PyTorch gets back from a call."""
 
-import atexit
-import concurrent.futures
-import functools
-import threading
+import sys
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from eagermesh.client.pytorch.callbacks import adopt
-from eagermesh.collectives.sequencing.callbacks import CollectiveFuture
-from eagermesh.core.errors import DeadlineError, Error
-
-_SETTLER = "eagermesh-torch-future"
-
-
-@functools.cache
-def _torch_kind(kind: type[Error]) -> type[Error]:
-    def reduce(error: Error) -> tuple[Any, ...]:
-        return kind, error.args, vars(error)
-
-    return type(kind.__name__, (kind, dist.DistBackendError), {"__module__": kind.__module__, "__reduce__": reduce})
+from eagermesh.client.pytorch import futures
+from eagermesh.client.pytorch.compiling import never_compiled
+from eagermesh.client.pytorch.errors import for_torch
+from eagermesh.core.concurrency.futures import CallFuture
+from eagermesh.core.errors import DeadlineError
 
 
-def for_torch(error: BaseException) -> BaseException:
-    """The same error, which is now also the RuntimeError that code written for Gloo catches."""
-    if not isinstance(error, Error) or isinstance(error, dist.DistBackendError):
-        return error
-    kind: type = type(error)
-    converted = _torch_kind(kind)(*error.args)
-    vars(converted).update(vars(error))
-    return converted.with_traceback(error.__traceback__)
-
-
-@atexit.register  # before any group's handler, so it runs after them all
-def join_settlers() -> None:
-    """A thread that is inside PyTorch when the interpreter ends would abort the process."""
-    for thread in threading.enumerate():
-        if thread.name == _SETTLER and thread is not threading.current_thread():
-            thread.join()
-
-
+@never_compiled
 class Work(dist.Work):  # type: ignore[misc]
     """Without a `call`, it has already succeeded."""
 
+    call: CallFuture | None = None
+    line: str | None = None  # the user's, which made the call
+    on_wait: Sequence[Callable[[], object]] = ()  # for when a wait finds it finished
     _future: Any = None
 
-    def __init__(self, tensors: Any, call: "concurrent.futures.Future[Any] | None" = None) -> None:
-        super().__init__()
-        self._tensors, self._call = tensors, call
+    def __init__(self, tensors: list[torch.Tensor], call: CallFuture | None = None, line: str | None = None) -> None:
+        dist.Work.__init__(self)
+        self.tensors = tensors
+        if call:
+            self.call, self.line = call, line
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Running out of `timeout` leaves the call going. Zero means no limit beyond the call's own."""
-        if self._call:
+        error = None
+        if self.call:
             seconds = timeout.total_seconds() if timeout else None
             try:
-                error = self._call.exception(seconds)
+                error = self.call.exception(seconds)
             except TimeoutError:
-                error = DeadlineError(f"the call has not finished after a wait of {seconds:g} s; it is still going on")
-            if error:
-                raise for_torch(error)
+                late = DeadlineError(f"the call has not finished after a wait of {seconds:g} s; it is still going on")
+                raise for_torch(late, self.line) from None
+        for function in self.on_wait:
+            function()
+        if error:
+            raise for_torch(error, self.line)
         return True
 
     def is_completed(self) -> bool:
-        return not self._call or self._call.done()
+        return not self.call or self.call.done()
 
     def is_success(self) -> bool:
         return self.is_completed() and not self.exception()
 
     def exception(self) -> BaseException | None:
-        error = self._call.exception() if self._call and self._call.done() else None
-        return error and for_torch(error)
+        error = self.call.exception() if self.call and self.call.done() else None
+        return error and for_torch(error, self.line)
 
-    def result(self) -> Any:
+    def result(self) -> list[torch.Tensor]:
         self.wait()
-        return self._tensors
+        return self.tensors
 
     def _source_rank(self) -> Any:
         """Of a receive."""
         self.wait()
-        return self._call and self._call.result()
+        return self.call and self.call.result()
 
     source_rank = _source_rank
 
     def get_future(self) -> Any:
+        caller = sys._getframe().f_back
+        if not caller or "get_future" not in caller.f_code.co_names:  # so C++ asks, as DDP's reducer does
+            return self.future_for_cpp()
         if self._future is None:
-            trigger = torch.futures.Future()
-            # To C++, an error from `set_exception` is a value. One that a callback raises is an error.
-            self._future = trigger.then(functools.partial(_outcome, self._call, self._tensors))
-            if isinstance(self._call, CollectiveFuture):
-                adopt(self._future, self._call.callbacks.chained())
-            if self._call and not self._call.done():
-                # Callbacks, such as DDP's hooks, may wait for later calls, so they cannot use the calls' thread.
-                settler = threading.Thread(target=trigger.set_result, args=[None], name=_SETTLER, daemon=True)
-                self._call.add_done_callback(lambda _: settler.start())
-            else:
-                trigger.set_result(None)
+            self._future = futures.for_python(self.call, self.result, self.line)
         return self._future
 
+    def future_for_cpp(self) -> Any:
+        return futures.for_cpp(self.call, self.result, self.tensors)
 
-def _outcome(call: "concurrent.futures.Future[Any] | None", tensors: Any, trigger: Any) -> Any:
-    if call:
-        call.result()
-    return tensors
+
+def all_of(works: Sequence[Work], line: str | None) -> Work:
+    """Finishes when they all have, with the first of their errors."""
+    calls, whole = [work.call for work in works if work.call], CallFuture()
+
+    def settle(_: object) -> None:
+        if all(call.done() for call in calls):
+            whole.settle(lambda: [work.wait() for work in works])
+
+    for call in calls:
+        call.add_done_callback(settle)
+    return Work([tensor for work in works for tensor in work.tensors], whole if calls else None, line)

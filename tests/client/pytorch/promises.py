@@ -161,8 +161,8 @@ def refusals():
         "BAND is not supported for dtype float32": lambda: dist.all_reduce(own(), ReduceOp.BAND),
         "PREMUL_SUM is not supported": lambda: dist.all_reduce(own(), dist._make_nccl_premul_sum(2.0)),
         "cannot reduce dtype torch.float8": lambda: dist.all_reduce(own().to(torch.float8_e5m2)),
-        "on the CPU": lambda: dist.broadcast(own().to("meta" if rank else "cpu"), 0),
-        "BOR.* on rank 0": lambda: dist.all_reduce(own().int(), ReduceOp.BAND if rank else ReduceOp.BOR),
+        "on the CPU": lambda: dist.broadcast(own().to_sparse() if rank else own(), 0),
+        "bor.* on rank 0": lambda: dist.all_reduce(own().int(), ReduceOp.BAND if rank else ReduceOp.BOR),
         "rank 1 sends 5 elements": lambda: dist.all_gather([own() for _ in range(3)], own(4 + rank)),
         "do not split evenly": lambda: dist.all_to_all_single(own(), own(), async_op=True).wait(),
     }
