@@ -141,13 +141,15 @@ def _route(session: Session, signature: Signature, sources: list[Array], targets
     sent, expected = tuple(source.size for source in sources), tuple(target.size for target in targets)
     itemsize = sources[0].itemsize
 
-    def method(most: int) -> Method:
+    def method(most: int, longest: int) -> Method:
         sizes = (tuple(count * itemsize for count in counts) for counts in (sent, expected))
-        return Method(exchanging.all_to_all, (*sizes, most * itemsize))
+        return Method(exchanging.all_to_all, (*sizes, most * itemsize, longest * itemsize))
 
     with filling(targets) as flats:
         if len({*sent, *expected}) == 1:
-            statements = session.exchange(signature._replace(shape=sent[:1]), method(sum(sent)), sources, flats)
+            statements = session.exchange(
+                signature._replace(shape=sent[:1]), method(sum(sent), sent[0]), sources, flats
+            )
             if not statements:
                 return
         else:
@@ -156,17 +158,17 @@ def _route(session: Session, signature: Signature, sources: list[Array], targets
             sent
         )
         session.compare([each._replace(shape=None) for each in said])
-        most = _most_sent(said)
+        most, longest = _most_sent(said)
         session.expect_another_exchange()
         if choose(session.topology, most * itemsize) is Algorithm.ATTACHED:  # whose plan needs equal sizes
             for flat, part in zip(flats, scatter_calls.all_to_all(session, None, sources, None), strict=True):
                 flat[:] = part.reshape(-1)
         else:
-            session.agree(signature, method(most), sources, flats)
+            session.agree(signature, method(most, longest), sources, flats)
 
 
-def _most_sent(signatures: Sequence[Signature]) -> int:
-    """The most elements that any rank sends, provided that every rank expects what it is sent."""
+def _most_sent(signatures: Sequence[Signature]) -> tuple[int, int]:
+    """The most elements that any rank sends in all and in one part, provided that each expects what it is sent."""
     size = len(signatures)
     sent, expected = zip(*(each.shapes or ((each.shape or ()) * size,) * 2 for each in signatures), strict=True)
     for source, target in itertools.product(range(size), repeat=2):
@@ -175,4 +177,4 @@ def _most_sent(signatures: Sequence[Signature]) -> int:
                 f"{signatures[0].kind} differs between ranks: rank {source} sends {sent[source][target]} elements "
                 f"to rank {target}, whose tensor for them holds {expected[target][source]}"
             )
-    return int(max(map(sum, sent)))
+    return int(max(map(sum, sent))), int(max(map(max, sent)))

@@ -1,5 +1,6 @@
 """The algorithms of broadcast."""
 
+from eagermesh.collectives.algorithms import halving
 from eagermesh.collectives.algorithms.choice import Algorithm, choose
 from eagermesh.collectives.algorithms.pipeline import Elements, Stages, plan_pipeline
 from eagermesh.collectives.algorithms.plan import CACHE_LINE, INPUT, OUTPUT, Place, Plan, Recipe
@@ -14,6 +15,8 @@ def broadcast(topology: Topology, rank: int, root: int, size: int) -> Recipe:
         plan = Plan()
         plan.copy(OUTPUT, INPUT if rank == root else Place(Space.ATTACHED, root), size)
         return Recipe(plan, attaches=rank == root and topology.size > 1)
+    if algorithm is Algorithm.CUBE:
+        return Recipe(halving.broadcast(topology, rank, root, size))
     spreads = _tree(topology, root) if algorithm is Algorithm.DOUBLING else _scatter_and_share(topology, root)
     streamed = plan_pipeline(rank, Stages((), spreads), Elements(size, 1, 1), topology.chunk_bytes)
     return Recipe(

@@ -10,14 +10,17 @@ class Algorithm(Enum):
     FLAT = "flat"  # straight to each rank that needs them
     DOUBLING = "doubling"  # in a logarithmic number of stages, with one partner in each
     BY_HOST = "by host"  # within each host, and once between hosts
+    CUBE = "cube"  # among the few partners that a rank has in a large group
 
 
 def choose(topology: Topology, size: int) -> Algorithm:
     """`size` is the bytes that a rank contributes.
 
-    On one host, a direct plan stands in for any answer but ATTACHED whenever the arrays can be reached.
+    On one host, a direct plan stands in for any answer but ATTACHED and CUBE whenever the arrays can be reached.
     """
     limits, ranks = topology.limits, topology.size
+    if topology.is_large:
+        return Algorithm.ATTACHED if size * (ranks - 1) <= limits.attached_in_large else Algorithm.CUBE
     rounds_are_cheap = topology.window and size > ranks * limits.attached_per_rank
     if size * (ranks - 1) <= limits.attached and not rounds_are_cheap:
         return Algorithm.ATTACHED

@@ -20,17 +20,22 @@ class Cube:
         """In this order at both ends of a link, so that what two pairs of corners send on it does not cross."""
         return [rank, rank + self.half] if rank < self.half and rank + self.half >= self.size else [rank]
 
+    def edges_of(self, rank: int, level: int) -> list[tuple[int, int, int]]:
+        """Each of the rank's corners, the corner across the level, and its player, if that is another rank."""
+        across = ((corner, corner ^ 1 << level) for corner in self.corners_of(rank))
+        return [(corner, other, peer) for corner, other in across if (peer := self.player(other)) != rank]
+
     def ranks_in(self, corner: int, level: int) -> range:
         """Those of the corner's block, which may have none."""
         first = corner >> level << level
         return range(min(first, self.size), min(first + (1 << level), self.size))
 
     def reversed(self, corner: int) -> int:
+        """The corner whose bits are this one's, back to front."""
         return int(f"{corner:0{self.levels}b}"[::-1], 2)
 
 
 def partners_of(size: int, rank: int) -> list[int]:
     """The rank's peers along the edges: one for each level if the size is a power of two, or else fewer than two."""
     cube = Cube(size)
-    across = {cube.player(corner ^ 1 << level) for corner in cube.corners_of(rank) for level in range(cube.levels)}
-    return sorted(across - {rank})
+    return sorted({peer for level in range(cube.levels) for _, _, peer in cube.edges_of(rank, level)})

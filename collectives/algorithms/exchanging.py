@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from eagermesh.collectives.algorithms import relaying
 from eagermesh.collectives.algorithms.choice import Algorithm, choose
 from eagermesh.collectives.algorithms.opening import legs_of
 from eagermesh.collectives.algorithms.plan import INPUT, OUTPUT, Place, Plan, Recipe
@@ -22,6 +23,8 @@ class _Part(NamedTuple):
 
 def all_gather(topology: Topology, rank: int, sizes: Sequence[int]) -> Recipe:
     algorithm, spans = choose(topology, max(sizes)), end_to_end(sizes)
+    if algorithm is Algorithm.CUBE:
+        return Recipe(relaying.all_gather(Plan(), topology, rank, spans))
     incoming = {source: _Part(0, size, OUTPUT.at(offset)) for source, (offset, size) in enumerate(spans)}
     recipe = _exchange(topology, rank, dict.fromkeys(incoming, incoming[rank]), incoming, max(sizes), max(sizes))
     if algorithm is Algorithm.DOUBLING:
@@ -32,17 +35,28 @@ def all_gather(topology: Topology, rank: int, sizes: Sequence[int]) -> Recipe:
 
 
 def gather(topology: Topology, rank: int, sizes: Sequence[int], root: int) -> Recipe:
+    if choose(topology, max(sizes)) is Algorithm.CUBE:
+        return Recipe(relaying.gather(topology, rank, sizes, root))
     parts = {source: _Part(0, size, OUTPUT.at(offset)) for source, (offset, size) in enumerate(end_to_end(sizes))}
     return _exchange(topology, rank, {root: parts[rank]}, parts if rank == root else {}, max(sizes), max(sizes))
 
 
 def scatter(topology: Topology, rank: int, sizes: Sequence[int], root: int) -> Recipe:
+    if choose(topology, sum(sizes)) is Algorithm.CUBE:
+        return Recipe(relaying.scatter(topology, rank, sizes, root))
     parts = {to: _Part(to, size, OUTPUT, offset) for to, (offset, size) in enumerate(end_to_end(sizes))}
     return _exchange(topology, rank, parts if rank == root else {}, {root: parts[rank]}, sum(sizes), max(sizes))
 
 
-def all_to_all(topology: Topology, rank: int, sent: Sequence[int], received: Sequence[int], most: int) -> Recipe:
-    """`most` is the largest total that any rank sends. If that is small, every rank sends the same sizes."""
+def all_to_all(
+    topology: Topology, rank: int, sent: Sequence[int], received: Sequence[int], most: int, longest: int
+) -> Recipe:
+    """`most` is the largest total that any rank sends. If that is small, every rank sends the same sizes.
+
+    `longest` is the longest part that any rank sends. Relaying multiplies the bytes, so it is only for short ones.
+    """
+    if choose(topology, most) is Algorithm.CUBE and longest * topology.size <= topology.limits.piece:
+        return Recipe(relaying.all_to_all(topology, rank, sent, received, longest))
     outgoing = {to: _Part(to, size) for to, size in enumerate(sent)}
     offset = sum(sent[:rank])
     incoming = {source: _Part(rank, size, Place(Space.OUTPUT, source), offset) for source, size in enumerate(received)}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
+from eagermesh.collectives.algorithms import halving
 from eagermesh.collectives.algorithms.choice import Algorithm, choose
 from eagermesh.collectives.algorithms.pipeline import Elements, Stages, plan_pipeline
 from eagermesh.collectives.algorithms.plan import INPUT, OUTPUT, Place, Plan, Recipe
@@ -28,6 +29,8 @@ def reduce_scatter(topology: Topology, rank: int, elements: Elements, lengths: S
     slices = end_to_end(length * elements.item_bytes for length in lengths)
     if algorithm is Algorithm.ATTACHED:
         return Recipe(_reduce_attached(topology, slices[rank], elements), attaches=True)
+    if algorithm is Algorithm.CUBE:
+        return Recipe(halving.reduce_scatter(topology, rank, elements, slices))
     if topology.window:
         streamed = reduce_in_windows(topology, rank, slices, elements.item_bytes, None)
     else:
@@ -37,6 +40,8 @@ def reduce_scatter(topology: Topology, rank: int, elements: Elements, lengths: S
 
 def _reduce_to(topology: Topology, rank: int, elements: Elements, root: int | None) -> Recipe:
     algorithm = choose(topology, elements.size)
+    if algorithm is Algorithm.CUBE:
+        return Recipe(halving.reduce_to(topology, rank, elements, root))
     receivers = [rank, *topology.peers_of(rank)] if root is None else [root]
     if algorithm is Algorithm.ATTACHED:
         wanted = Span(0, elements.size if rank in receivers else 0)

@@ -1,29 +1,39 @@
 """The algorithms of scan and exscan, which combine the ranks' values from left to right."""
 
+from collections.abc import Sequence
+
+from eagermesh.collectives.algorithms import relaying
 from eagermesh.collectives.algorithms.choice import Algorithm, choose
 from eagermesh.collectives.algorithms.pipeline import Elements
 from eagermesh.collectives.algorithms.plan import INPUT, OUTPUT, Place, Plan, Recipe
-from eagermesh.collectives.algorithms.slices import Span, turns
+from eagermesh.collectives.algorithms.slices import Span, end_to_end, turns
 from eagermesh.collectives.algorithms.topology import Topology
 from eagermesh.native.codes import Space
 
 
 def scan(topology: Topology, rank: int, elements: Elements, identity: bytes | None) -> Recipe:
     """With an identity, which is one element for rank 0 to repeat, each rank's result leaves its own value out."""
-    if choose(topology, elements.size) is Algorithm.ATTACHED:
-        return Recipe(_from_attachments(topology, rank, elements, identity), attaches=topology.size > 1)
+    algorithm, size = choose(topology, elements.size), topology.size
+    if algorithm is Algorithm.ATTACHED:
+        values = [Place(Space.ATTACHED, each) for each in range(rank + 1)] if size > 1 else [INPUT]
+        return Recipe(_combine_all(Plan(), values, elements, identity), attaches=size > 1)
+    if algorithm is Algorithm.CUBE and size * elements.size <= topology.limits.piece:
+        plan, spans = Plan(), end_to_end([elements.size] * size)
+        gathered = plan.scratch(size * elements.size)
+        relaying.all_gather(plan, topology, rank, spans, gathered)
+        return Recipe(_combine_all(plan, [gathered.at(offset) for offset, _ in spans[: rank + 1]], elements, identity))
     return Recipe(_along_the_ranks(topology, rank, elements, identity))
 
 
-def _from_attachments(topology: Topology, rank: int, elements: Elements, identity: bytes | None) -> Plan:
-    plan, count = Plan(), rank + (identity is None)
-    prefix = Place(Space.ATTACHED, 0) if topology.size > 1 else INPUT
+def _combine_all(plan: Plan, values: Sequence[Place], elements: Elements, identity: bytes | None) -> Plan:
+    """The values are those of the ranks up to this one."""
+    prefix, count = values[0], len(values) - (identity is not None)
     if identity and not count:
         plan.fill(OUTPUT, identity, elements.size)
     elif count == 1:
         plan.copy(OUTPUT, prefix, elements.size)
-    for each in range(1, count):
-        _combine(plan, OUTPUT, prefix, Place(Space.ATTACHED, each), elements.size // elements.item_bytes)
+    for value in values[1:count]:
+        _combine(plan, OUTPUT, prefix, value, elements.size // elements.item_bytes)
         prefix = OUTPUT
     return plan
 

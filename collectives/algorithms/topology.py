@@ -10,12 +10,14 @@ class Limits:
 
     attached: int = 128 << 10  # bytes that a rank may receive with the opening
     attached_per_rank: int = 1 << 10  # and send, on one host, where a further round costs little in a small group
+    attached_in_large: int = 16 << 10  # and receive in a large group, whose other plans need not bring it every value
     piece: int = 1 << 20  # bytes for one peer in one round of a pipeline
     window_piece: int = 64 << 10  # the same through windows, where it should stay in the second-level cache
     max_window_bytes: int = 32 << 20  # up to here, two copies through a window beat a system call that pins every page
     max_ring_bytes: int = 64 << 10  # the same through a ring, for bytes that are only moved
     chunk: int = 4 << 20  # bytes of the array in one round of a pipeline
     shortest_piece: int = 32 << 10  # below this, fewer messages matter more than fewer rounds
+    shortest_half: int = 4 << 10  # in a large group, a part of a reduction is not split into shorter ones
     flat_ranks: int = 8  # a group up to this size may send to every peer at once
     mesh_ranks: int = 24  # a group up to this size links every pair, and a larger one only those that it needs
 

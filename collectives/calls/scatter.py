@@ -39,7 +39,7 @@ def all_to_all(session: Session, variant: None, xs: Any, out: Any) -> Any:
     else:
         signature = signature._replace(flavour=_OUT_IS_UNEVEN) if rooms else signature
         results = [pool.empty(shape, dtype) for _ in arrays]
-    method = Method(exchanging.all_to_all, (sent, (sent[rank],) * session.size, sum(sent)))
+    method = Method(exchanging.all_to_all, (sent, (sent[rank],) * session.size, sum(sent), max(sent)))
     if statements := session.exchange(signature, method, arrays, results):
         session.compare([statement.signature._replace(shape=None) for statement in statements])
         offers = [_Offer(statement, session.size) for statement in statements]
@@ -52,7 +52,8 @@ def all_to_all(session: Session, variant: None, xs: Any, out: Any) -> Any:
             results, method = [offer.attached_for(rank) for offer in offers], OPENING_ONLY
         else:
             results = _memory_of(rooms, arrays) if rooms else [offer.empty_for(rank) for offer in offers]
-            method = Method(exchanging.all_to_all, (sent, tuple(each.nbytes for each in results), most))
+            longest = max(max(offer.sizes) for offer in offers)
+            method = Method(exchanging.all_to_all, (sent, tuple(each.nbytes for each in results), most, longest))
         if goes_on:
             session.agree(brief, method, arrays, results)
     if not rooms:

@@ -49,8 +49,10 @@ OPENING_ONLY = Method(_no_steps)
 
 
 @lru_cache(maxsize=1024)
-def _prepare(topology: Topology, rank: int, signature: Signature, method: Method) -> backend.PreparedCall:
-    encoded = signature.encode()
+def _prepare(
+    topology: Topology, rank: int, signature: Signature, method: Method, in_full: bool = False
+) -> backend.PreparedCall:
+    encoded = (signature.abridged() if topology.is_large and not in_full else signature).encode()
     try:
         recipe = method.algorithm(topology, rank, *method.arguments)
         return backend.make_call(encoded, recipe, method.dtype, method.reduction, topology.size)
@@ -104,7 +106,11 @@ class Session:
             self.owes_opening = self.in_step = False
             records = self._engine.run(call, tuple(inputs), tuple(outputs), continues)
             self._only_exchange = None if continues or records else (call, inputs, outputs)
-        statements = [Statement(Signature.decode(said), attached) for said, attached in records or ()]
+        statements = _statements_in(records or ())
+        if any(statement.signature.digest for statement in statements):  # which every rank sees alike
+            call = _prepare(self.topology, self.rank, signature, OPENING_ONLY, in_full=True)
+            pairs = zip(_statements_in(self._engine.run(call, (), (), True) or ()), statements, strict=True)
+            statements = [Statement(whole.signature, first.attachment) for whole, first in pairs]
         self.in_step = True
         return statements or None
 
@@ -148,6 +154,11 @@ class Session:
 # straight from `x` to its result, the engine repeats it without Python whenever the variant, name, dtype and shape are
 # the same.
 Kind: TypeAlias = Callable[[Session, Any, Any, Any], Any]
+
+
+def _statements_in(records: Sequence[tuple[bytes, bytes]]) -> list[Statement]:
+    signatures = {said: Signature.decode(said) for said in {said for said, _ in records}}
+    return [Statement(signatures[said], attached) for said, attached in records]
 
 
 def _consists_of(value: Any, arrays: Sequence[Array]) -> bool:

@@ -1,5 +1,6 @@
 """What a rank says about a call in the opening."""
 
+import hashlib
 import itertools
 import json
 import struct
@@ -18,6 +19,8 @@ Skeleton: TypeAlias = Any
 _WORDS = {dict: "a dict", list: "a list", type(None): "None"}
 _FIXED = struct.Struct("<bbbbb?H")  # kind, op, dtype, number of axes, flavour, stack, root
 _ABSENT, _NO_ROOT = -1, 0xFFFF
+_PLAIN_FIELDS = ("name", "shapes", "refusal", "digest")
+_LONGEST_WITHOUT_DIGEST = 256
 
 
 class Signature(NamedTuple):
@@ -32,6 +35,7 @@ class Signature(NamedTuple):
     shapes: tuple[tuple[int, ...], ...] | None = None  # of an array for each rank, if they differ; not compared
     structure: tuple[Skeleton, bytes] | None = None  # of a container, with its leaves' forms
     refusal: str | None = None  # why this rank could not accept its own arguments
+    digest: str | None = None  # of the whole signature, for which this one stands
 
     def encode(self) -> bytes:
         """Short for a plain array, so that a small call fits one cache line."""
@@ -46,12 +50,18 @@ class Signature(NamedTuple):
             _NO_ROOT if self.root is None else self.root,
         )
         shape = self.shape or ()
-        rest = {field: value for field in ("name", "shapes", "refusal") if (value := getattr(self, field)) is not None}
+        rest = {field: value for field in _PLAIN_FIELDS if (value := getattr(self, field)) is not None}
         if described:
             rest["dtype"] = described
         if self.structure:
             rest["structure"] = self.structure[0], self.structure[1].hex()
         return fixed + struct.pack(f"<{len(shape)}q", *shape) + (json.dumps(rest).encode() if rest else b"")
+
+    def abridged(self) -> "Signature":
+        """A digest in place of a long one, unless the peers are bound to need its shapes or its refusal."""
+        if self.shapes or self.refusal or len(encoded := self.encode()) <= _LONGEST_WITHOUT_DIGEST:
+            return self
+        return Signature(self.kind, self.name, digest=hashlib.sha256(encoded).hexdigest())
 
     @classmethod
     def decode(cls, data: bytes) -> "Signature":

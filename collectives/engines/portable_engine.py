@@ -12,6 +12,8 @@ import numpy as np
 from eagermesh.collectives.algorithms import arithmetic
 from eagermesh.collectives.algorithms.opening import Leg
 from eagermesh.collectives.algorithms.plan import Place, Recipe, Step
+from eagermesh.collectives.engines import bundles
+from eagermesh.collectives.engines.bundles import padded
 from eagermesh.core.concurrency.pacing import TICK_SECS
 from eagermesh.core.dtypes import DTYPES, Array, bytes_of
 from eagermesh.core.telemetry import metrics
@@ -20,6 +22,7 @@ from eagermesh.native.codes import REDUCTIONS, Action, Space
 
 _HEADER = struct.Struct("<IIII")  # sizes of the record and its signature, call number, group
 _LONGEST_RECORD = 64 << 20
+_LONGEST_BUNDLE = 1 << 30
 
 # The buffers still to fill or send, for each (peer, direction). The next is asked for when the last is done.
 _Flows = dict[tuple[int, int], Iterator[memoryview]]
@@ -30,10 +33,6 @@ class PreparedCall(NamedTuple):
     recipe: Recipe
     dtype: int
     reduction: int
-
-
-def _padded(size: int) -> int:
-    return -(-size // 16) * 16
 
 
 class Engine:
@@ -89,28 +88,51 @@ class Engine:
         return None
 
     def _open(self, call: PreparedCall, inputs: Sequence[Array]) -> list[tuple[bytes, memoryview]]:
-        body = call.signature.ljust(_padded(len(call.signature)), b"\0")
-        body += b"".join(map(bytes_of, inputs)) if call.recipe.attaches else b""
-        header = _HEADER.pack(_HEADER.size + len(body), len(call.signature), self.number % (1 << 32), self._group)
-        records = {self._rank: bytearray(header + body)}
+        attachment = b"".join(map(bytes_of, inputs)) if call.recipe.attaches else b""
+        if self._legs and not self._legs[0].ranks:
+            return self._swap_bundles(bundles.Run(range(self._rank, self._rank + 1), call.signature, attachment))
+        records = {self._rank: self._record(call.signature, attachment)}
         flows: _Flows = {}
         for leg in self._legs:
             if leg.sends:
                 flows[leg.peer, select.POLLOUT] = iter([memoryview(b"".join(records[rank] for rank in leg.ranks))])
             else:
-                flows[leg.peer, select.POLLIN] = self._receive_records(leg.ranks, records)
+                flows[leg.peer, select.POLLIN] = self._receive_records(leg.ranks, records, _LONGEST_RECORD)
             if leg.ends_round:
                 self._run_round(flows)
         return [self._split(records[rank]) for rank in range(len(self._lanes))]
 
-    def _receive_records(self, ranks: Iterable[int], records: dict[int, bytearray]) -> Iterator[memoryview]:
+    def _swap_bundles(self, own: bundles.Run) -> list[tuple[bytes, memoryview]]:
+        runs, size = [own], len(self._lanes)
+        arrivals: dict[int, bytearray] = {}
+        flows: _Flows = {}
+        for leg in self._legs:
+            if leg.sends:
+                flows[leg.peer, select.POLLOUT] = iter([memoryview(self._record(b"", bundles.encode(runs)))])
+            else:
+                flows[leg.peer, select.POLLIN] = self._receive_records([leg.peer], arrivals, _LONGEST_BUNDLE)
+            if leg.ends_round:
+                self._run_round(flows)
+                while arrivals:
+                    runs = bundles.merge(runs, bytes(arrivals.popitem()[1][_HEADER.size :]), size)
+        return bundles.unpack(runs, size)
+
+    def _record(self, signature: bytes, attachment: bytes) -> bytearray:
+        body = signature.ljust(padded(len(signature)), b"\0") + attachment
+        return bytearray(
+            _HEADER.pack(_HEADER.size + len(body), len(signature), self.number % (1 << 32), self._group) + body
+        )
+
+    def _receive_records(
+        self, ranks: Iterable[int], records: dict[int, bytearray], longest: int
+    ) -> Iterator[memoryview]:
         for rank in ranks:
             header = bytearray(_HEADER.size)
             yield memoryview(header)
             size, signature_size, number, group = _HEADER.unpack(header)
             if (number, group) != (self.number % (1 << 32), self._group):
                 raise ConnectionAbortedError("a peer sent the header of another group or call")
-            if not _HEADER.size + _padded(signature_size) <= size <= _LONGEST_RECORD:
+            if not _HEADER.size + padded(signature_size) <= size <= longest:
                 raise ConnectionAbortedError("a peer sent a header with impossible sizes")
             records[rank] = header.ljust(size, b"\0")
             yield memoryview(records[rank])[_HEADER.size :]
@@ -118,7 +140,7 @@ class Engine:
     @staticmethod
     def _split(record: bytearray) -> tuple[bytes, memoryview]:
         body, size = memoryview(record)[_HEADER.size :], _HEADER.unpack_from(record)[1]
-        return bytes(body[:size]), body[_padded(size) :]
+        return bytes(body[:size]), body[padded(size) :]
 
     def _run_round(self, flows: _Flows) -> None:
         left = {key: memoryview(b"") for key in flows}

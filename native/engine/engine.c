@@ -129,11 +129,12 @@ static void free_buffers(Engine *engine)
     for (int rank = 0; engine->records && rank < engine->size; rank++)
         free(engine->records[rank].start);
     PyMem_Free(engine->records);
+    free(engine->spare.start);
     free(engine->scratch.start);
     free(engine->staging.start);
     free(engine->workspace.start);
     engine->records = NULL;
-    engine->scratch = engine->staging = engine->workspace = (Buffer){0};
+    engine->spare = engine->scratch = engine->staging = engine->workspace = (Buffer){0};
 }
 
 Outcome perform(Engine *engine, Call *call, PyObject *timeout, bool continues)
@@ -174,9 +175,8 @@ PyObject *list_records(Engine *engine)
     int collects = PyGC_Disable(); /* a finalizer could stop the engine, which frees the records */
     PyObject *records = PyList_New(engine->size);
     for (int rank = 0; records && rank < engine->size; rank++) {
-        Header *header = header_of(engine, rank);
-        Span attachment = attachment_of(engine, rank);
-        PyObject *record = Py_BuildValue("y#y#", header + 1, (Py_ssize_t)header->signature_size, attachment.start,
+        Span signature = signature_of(engine, rank), attachment = attachment_of(engine, rank);
+        PyObject *record = Py_BuildValue("y#y#", signature.start, (Py_ssize_t)signature.size, attachment.start,
                                          (Py_ssize_t)attachment.size);
         if (record)
             PyList_SET_ITEM(records, rank, record);
@@ -254,8 +254,6 @@ static int allocate_tables(Engine *engine)
                      (engine->parts = PyMem_Calloc(size, sizeof(struct iovec))) &&
                      (engine->arrays[INPUT] = PyMem_Calloc(size, sizeof(Span))) &&
                      (engine->arrays[OUTPUT] = PyMem_Calloc(size, sizeof(Span)));
-    for (int rank = 0; allocated && rank < size; rank++)
-        allocated = reserve(engine, &engine->records[rank], sizeof(Header));
     if (!allocated)
         return PyErr_NoMemory(), -1;
     for (int rank = 0; rank < size; rank++) {
@@ -311,7 +309,7 @@ static void engine_dealloc(Engine *engine)
     for (int leg = 0; leg < engine->leg_count; leg++)
         PyMem_Free(engine->legs[leg].ranks);
     void *tables[] = {engine->legs,  engine->lanes,         engine->needs,         engine->sockets,
-                      engine->parts, engine->arrays[INPUT], engine->arrays[OUTPUT]};
+                      engine->parts, engine->arrays[INPUT], engine->arrays[OUTPUT], engine->statements};
     for (size_t table = 0; table < sizeof tables / sizeof *tables; table++)
         PyMem_Free(tables[table]);
     Py_XDECREF(engine->lane_objects);

@@ -4,12 +4,18 @@
 #include "lane/wait.h"
 
 #define LONGEST_RECORD ((size_t)64 << 20)
+#define LONGEST_BUNDLE ((size_t)1 << 30)
 #define REMEMBERED_CALLS 1024
 
 /* A record is what one rank says in an opening: this header, the signature padded to 16 bytes, and an attachment. */
 typedef struct {
     uint32_t size, signature_size, number, group;
 } Header;
+
+/* In a large group, a record's body is a bundle of these, each followed by its signature and its attachments. */
+typedef struct {
+    uint32_t first, count, signature_size, attachment_size;
+} Run;
 
 /* Where one of a rank's arrays lies. A call with a direct plan attaches these: two counts, then one for each array. */
 typedef struct {
@@ -36,6 +42,10 @@ typedef struct {
     size_t size;
 } Span;
 
+typedef struct {
+    Span signature, attachment;
+} Statement;
+
 typedef struct Remembered Remembered;
 
 typedef struct {
@@ -49,7 +59,8 @@ typedef struct {
     FileIdentity arena; /* of this rank's shared arrays */
     PyObject *on_wait, *on_miss, *on_failure;
 
-    Buffer *records, scratch, staging, workspace;
+    Buffer *records, spare, scratch, staging, workspace;
+    Statement *statements; /* where ranks swap bundles: what each said, within this rank's record */
     Need *needs;
     struct pollfd *sockets;
     struct iovec *parts;
@@ -82,8 +93,17 @@ typedef enum { FAILED = -1, DONE, DISAGREED } Outcome;
 
 static inline Header *header_of(const Engine *engine, int rank) { return (Header *)engine->records[rank].start; }
 
+static inline Span signature_of(const Engine *engine, int rank)
+{
+    if (engine->statements)
+        return engine->statements[rank].signature;
+    return (Span){(char *)(header_of(engine, rank) + 1), header_of(engine, rank)->signature_size};
+}
+
 static inline Span attachment_of(const Engine *engine, int rank)
 {
+    if (engine->statements)
+        return engine->statements[rank].attachment;
     Header *header = header_of(engine, rank);
     size_t offset = sizeof *header + round_up(header->signature_size, 16);
     return (Span){(char *)header + offset, header->size - offset};
@@ -102,6 +122,11 @@ PyObject *list_records(Engine *engine);
 /* opening.c */
 Outcome open_call(Engine *engine);
 int read_legs(Engine *engine, PyObject *rounds);
+
+/* bundles.c */
+bool bundle_own_record(Engine *engine);
+bool merge_bundle(Engine *engine, int peer);
+Outcome unpack_bundle(Engine *engine);
 
 /* steps.c */
 bool run_plan(Engine *engine);

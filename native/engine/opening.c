@@ -1,4 +1,5 @@
-/* The opening: every rank learns every other's record, and so all see the same agreement or disagreement. */
+/* The opening: every rank learns every other's record, and so all see the same agreement or disagreement.
+ * In a large group the records travel merged, as bundles. */
 #include "engine/engine.h"
 
 static Exposure expose(const Engine *engine, Span array)
@@ -58,7 +59,8 @@ static bool accept_header(Engine *engine, Buffer *record)
     Header *header = (Header *)record->start;
     if (header->group != engine->group || header->number != (uint32_t)engine->number)
         return fail(engine, "a peer sent the header of another group or call");
-    if (header->size > LONGEST_RECORD || header->size < sizeof *header + round_up(header->signature_size, 16))
+    if (header->size > (engine->statements ? LONGEST_BUNDLE : LONGEST_RECORD) ||
+        header->size < sizeof *header + round_up(header->signature_size, 16))
         return fail(engine, "a peer sent a header with impossible sizes");
     return reserve(engine, record, header->size);
 }
@@ -109,10 +111,26 @@ static bool run_round(Engine *engine, Leg *first, Leg *end)
     }
 }
 
+/* A leg's one record is the sender's own, which grows into the bundle of all. */
+static Outcome swap_bundles(Engine *engine)
+{
+    if (!bundle_own_record(engine))
+        return FAILED;
+    for (Leg *first = engine->legs, *leg = first; leg < engine->legs + engine->leg_count; leg++)
+        if (leg->ends_round) {
+            if (!run_round(engine, first, leg + 1) || (!leg->sends && !merge_bundle(engine, leg->peer)))
+                return FAILED;
+            first = leg + 1;
+        }
+    return unpack_bundle(engine);
+}
+
 Outcome open_call(Engine *engine)
 {
     if (!write_own_record(engine))
         return FAILED;
+    if (engine->statements)
+        return swap_bundles(engine);
     for (Leg *first = engine->legs, *leg = first; leg < engine->legs + engine->leg_count; leg++)
         if (leg->ends_round) {
             if (!run_round(engine, first, leg + 1))
@@ -141,15 +159,25 @@ static int read_leg(Engine *engine, Leg *leg, PyObject *description, int *known,
     leg->sends = sends;
     leg->ends_round = ends_round;
     leg->count = least(PyTuple_GET_SIZE(ranks), engine->size);
-    if (!(leg->ranks = PyMem_Calloc(leg->count + 1, sizeof(int))))
+    bool begins_bundles = leg == engine->legs && !leg->count;
+    if (!(leg->ranks = PyMem_Calloc(leg->count + 1, sizeof(int))) ||
+        (begins_bundles && !(engine->statements = PyMem_Calloc(engine->size, sizeof(Statement)))))
         return PyErr_NoMemory(), -1;
     bool sound = leg->peer >= 0 && leg->peer < engine->size && leg->peer != engine->rank;
-    for (int i = 0; sound && i < leg->count; i++) {
+    if (sound && engine->statements) { /* a round receives at most one bundle, in its last leg */
+        sound = !leg->count && (sends || ends_round);
+        leg->ranks[0] = sends ? engine->rank : leg->peer;
+        leg->count = 1;
+    }
+    for (int i = 0; sound && !engine->statements && i < leg->count; i++) {
         long rank = leg->ranks[i] = PyLong_AsLong(PyTuple_GET_ITEM(ranks, i));
         sound = rank >= 0 && rank < engine->size && (sends ? known[rank] && known[rank] <= round : !known[rank]);
         if (sound && !sends)
             known[rank] = round + 1;
     }
+    for (int i = 0; sound && i < leg->count; i++)
+        if (!reserve(engine, &engine->records[leg->ranks[i]], sizeof(Header)))
+            return PyErr_NoMemory(), -1;
     return sound ? 0 : (PyErr_Format(PyExc_ValueError, "a leg of the opening is malformed"), -1);
 }
 
@@ -168,7 +196,7 @@ int read_legs(Engine *engine, PyObject *legs)
         round += leg->ends_round;
     }
     for (int rank = 0; status == 0 && rank < engine->size; rank++)
-        if (!known[rank] || known[rank] > round || count > 2 * engine->size)
+        if ((!engine->statements && (!known[rank] || known[rank] > round)) || count > 2 * engine->size)
             status = (PyErr_Format(PyExc_ValueError, "the opening does not bring rank %d's record", rank), -1);
     PyMem_Free(known);
     return status;

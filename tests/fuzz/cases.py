@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from tests.fuzz import engines, entry_points, messages, parsers, records, sanitized
+from tests.fuzz import bundles, engines, entry_points, messages, parsers, records, sanitized
 
 _HANG_SECS = 60
 
@@ -16,6 +16,7 @@ FUZZERS = {
     fuzzer.__name__: fuzzer
     for fuzzer in [
         *[entry_points.calls, engines.plans, engines.openings, messages.frames, messages.offers, messages.rings],
+        bundles.large_openings,
         *[parsers.object_bytes, parsers.notes, parsers.op_frames, records.op_records, records.answer_records],
     ]
 }

@@ -3,6 +3,7 @@
 import gc
 import json
 import math
+import random
 import socket
 import struct
 
@@ -19,7 +20,7 @@ from tests.support.groups import thread_ranks
 
 extension = pytest.importorskip("eagermesh.native.extension")
 
-from tests.fuzz import engines  # noqa: E402
+from tests.fuzz import bundles, engines  # noqa: E402
 from tests.fuzz.peer import Peer  # noqa: E402
 
 
@@ -136,3 +137,7 @@ def test_a_message_with_no_memory_for_it_fails_its_receive():
 def test_a_malformed_object_is_called_so(text):
     with pytest.raises(InvalidArgumentError, match="malformed object"):
         objects.decode(np.frombuffer(struct.pack("<Q", len(text)) + text.encode(), np.uint8), np.asarray)
+
+
+def test_both_engines_merge_and_refuse_bundles_alike():
+    assert {bundles.large_openings(random.Random(seed)) for seed in range(300)} == {"done", "disagreed", "refused"}

@@ -1,6 +1,7 @@
 """Groups whose ranks are threads of the test's process. Their sockets and shared memory are real."""
 
 import contextlib
+import dataclasses
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,7 +24,11 @@ TINY = Limits(
     chunk=256,
     shortest_piece=48,
     flat_ranks=2,
+    attached_in_large=32,
+    shortest_half=8,
 )
+# And with these, every group has a large one's opening, plans and links.
+TINY_AND_LARGE = dataclasses.replace(TINY, mesh_ranks=1)
 
 
 class Unwatched:

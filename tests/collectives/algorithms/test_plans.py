@@ -1,96 +1,25 @@
 """Plans run without sockets: their results, and their rounds and bytes against the formulas in the manual."""
 
 import math
-from collections import Counter, defaultdict, deque
 
 import numpy as np
 import pytest
 
-from eagermesh.collectives.algorithms import arithmetic, broadcasting, exchanging, reducing
+from eagermesh.collectives.algorithms import broadcasting, exchanging, reducing
 from eagermesh.collectives.algorithms.choice import Algorithm, choose
 from eagermesh.collectives.algorithms.opening import legs_of
 from eagermesh.collectives.algorithms.pipeline import Elements
 from eagermesh.collectives.algorithms.topology import Limits, Topology
-from eagermesh.native.codes import Action, Space
 from tests.support.groups import TINY
 from tests.support.reference import assert_same_bits, awkward_values, reduced
+from tests.support.simulation import bytes_leaving, run, traffic
 
 F2, F4 = np.dtype("f2"), np.dtype("f4")
+MESH = Limits(mesh_ranks=64)  # test_cube.py has the plans of large groups
 
 
 def hosts_of(*counts):
     return tuple(sum(counts[:host]) for host, count in enumerate(counts) for _ in range(count))
-
-
-def traffic(plans):
-    """The most rounds on any rank, and the bytes from each rank to each other."""
-    rounds, sent = 0, Counter()
-    for rank, plan in enumerate(plans):
-        steps = list(plan.unrolled())
-        rounds = max(rounds, sum(step.action is Action.AWAIT for step in steps))
-        for step in steps:
-            if step.action is Action.SEND:
-                sent[rank, step.peer] += step.length
-    return rounds, sent
-
-
-def bytes_leaving(sent, places):
-    """What each place sends to the others, where `places` gives each rank's."""
-    totals = Counter()
-    for (source, target), size in sent.items():
-        if places[source] != places[target]:
-            totals[places[source]] += size
-    return totals
-
-
-def run(plans, inputs, output_lengths):
-    """Links hold nothing: a round ends only when its receivers have come to the matching receives."""
-    dtype, links = inputs[0].dtype, defaultdict(deque)
-    outputs = [np.zeros(length, dtype) for length in output_lengths]
-
-    def rank_program(rank):
-        scratch = np.zeros(plans[rank].scratch_bytes, "u1")
-        memory = {Space.INPUT: inputs[rank].view("u1"), Space.OUTPUT: outputs[rank].view("u1"), Space.SCRATCH: scratch}
-
-        def view(place, size):
-            assert 0 <= place.offset <= len(memory[place.space]) - size
-            return memory[place.space][place.offset : place.offset + size]
-
-        def values(place, count):
-            kind = arithmetic.partial_dtype(dtype) if place.partial else dtype
-            return view(place, count * kind.itemsize).view(kind)
-
-        sends, receives = set(), defaultdict(deque)
-        for action, peer, length, targets, sources in plans[rank].unrolled():
-            if action is Action.SEND:
-                links[rank, peer].append(view(sources[0], length))
-                sends.add(peer)
-            elif action is Action.RECEIVE:
-                receives[peer].append(view(targets[0], length))
-            elif action is Action.COPY:
-                view(targets[0], length)[:] = view(sources[0], length)
-            elif action is Action.REDUCE:
-                operands = [(values(place, length), place.depth) for place in sources]
-                values(targets[0], length)[:] = arithmetic.reduce(
-                    operands, "sum", dtype, len(plans), targets[0].partial
-                )
-            if action is Action.AWAIT:
-                yield True
-            while action is Action.AWAIT and (sends or any(receives.values())):
-                before = len(sends) + sum(map(len, receives.values()))
-                for source, wanted in receives.items():
-                    while wanted and links[source, rank]:
-                        assert len(wanted[0]) == len(links[source, rank][0])
-                        wanted.popleft()[:] = links[source, rank].popleft()
-                sends = {peer for peer in sends if links[rank, peer]}
-                yield len(sends) + sum(map(len, receives.values())) < before
-
-    programs = [rank_program(rank) for rank in range(len(plans))]
-    while programs:
-        states = [next(program, None) for program in programs]
-        assert any(state is not False for state in states), "deadlock"
-        programs = [program for program, state in zip(programs, states, strict=True) if state is not None]
-    return outputs
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -116,11 +45,11 @@ def test_any_layout_of_hosts(seed):
             assert_same_bits(result, value, algorithm.__name__)
 
 
-@pytest.mark.parametrize("size", [1000, 1024])
+@pytest.mark.parametrize("size", [23, 16])
 def test_the_opening_is_logarithmic_and_brings_every_record_once(size):
     topology = Topology(tuple(range(size)))
     legs = [legs_of(topology, rank) for rank in range(size)]
-    for rank in range(0, size, 37):
+    for rank in range(size):
         sends, receives = legs[rank][::2], legs[rank][1::2]
         assert len(receives) == sum(leg.ends_round for leg in legs[rank]) == math.ceil(math.log2(size))
         assert sorted([rank, *(each for leg in receives for each in leg.ranks)]) == list(range(size))
@@ -132,33 +61,30 @@ def all_reduce_plans(topology, size):
     return [reducing.all_reduce(topology, rank, Elements(size // 4, 4, 4)).streamed for rank in range(topology.size)]
 
 
-@pytest.mark.slow
-def test_1024_ranks_doubling():
-    topology, size = Topology(tuple(range(1024))), 8192
+def test_doubling():
+    topology, size = Topology(tuple(range(64)), limits=MESH), 8192
     assert choose(topology, 128) is Algorithm.ATTACHED and choose(topology, size) is Algorithm.DOUBLING
     plans = all_reduce_plans(topology, size)
     rounds, sent = traffic(plans)
-    assert rounds == 2 * 10 and set(bytes_leaving(sent, range(1024)).values()) == {2 * size * 1023 // 1024}
-    xs = [np.random.default_rng(rank).normal(size=size // 4).astype(F4) for rank in range(1024)]
-    assert {result.tobytes() for result in run(plans, xs, [size // 4] * 1024)} == {reduced(xs).tobytes()}
+    assert rounds == 2 * 6 and set(bytes_leaving(sent, range(64)).values()) == {2 * size * 63 // 64}
+    xs = [np.random.default_rng(rank).normal(size=size // 4).astype(F4) for rank in range(64)]
+    assert {result.tobytes() for result in run(plans, xs, [size // 4] * 64)} == {reduced(xs).tobytes()}
 
-    rounds, sent = traffic([broadcasting.broadcast(topology, rank, 5, size).streamed for rank in range(1024)])
-    assert rounds == 10 and sum(sent.values()) == 1023 * size
-    rounds, sent = traffic(
-        [exchanging.all_gather(topology, rank, [size] * 1024).streamed for rank in range(0, 1024, 99)]
-    )
-    assert rounds == 10 and sum(sent.values()) == 11 * 1023 * size
+    rounds, sent = traffic([broadcasting.broadcast(topology, rank, 5, size).streamed for rank in range(64)])
+    assert rounds == 6 and sum(sent.values()) == 63 * size
+    rounds, sent = traffic([exchanging.all_gather(topology, rank, [size] * 64).streamed for rank in range(11)])
+    assert rounds == 6 and sum(sent.values()) == 11 * 63 * size
 
 
-@pytest.mark.parametrize(("per_host", "algorithm", "depth"), [(1, Algorithm.FLAT, 2), (32, Algorithm.BY_HOST, 4)])
-def test_1024_ranks_large(per_host, algorithm, depth):
-    hosts, size = 1024 // per_host, 32 << 20
-    topology = Topology(hosts_of(*[per_host] * hosts))
+@pytest.mark.parametrize(("per_host", "algorithm", "depth"), [(1, Algorithm.FLAT, 2), (8, Algorithm.BY_HOST, 4)])
+def test_large_arrays(per_host, algorithm, depth):
+    hosts, size = 64 // per_host, 32 << 20
+    topology = Topology(hosts_of(*[per_host] * hosts), limits=MESH)
     assert choose(topology, size) is algorithm
-    for rank in (0, 517, 1023):
+    for rank in (0, 37, 63):
         plan = reducing.all_reduce(topology, rank, Elements(size // 4, 4, 4)).streamed
         rounds, sent = traffic([plan])
-        assert rounds == size // topology.chunk_bytes + depth - 1 and sum(sent.values()) == 2 * size * 1023 // 1024
+        assert rounds == size // topology.chunk_bytes + depth - 1 and sum(sent.values()) == 2 * size * 63 // 64
         off_host = sum(count for (_, peer), count in sent.items() if topology.hosts[peer] != topology.hosts[rank])
         assert off_host * per_host == 2 * size * (hosts - 1) // hosts
         assert plan.scratch_bytes <= 3 * topology.chunk_bytes
