@@ -160,6 +160,7 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Ask again every second, until Ctrl-C.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,
     timeout: Annotated[float, typer.Option(metavar="S", help="How long a task may take to reply.")] = 3.0,
+    only: Annotated[bool, typer.Option("--only", help="Ask the task at HOST:PORT and no other, as a probe.")] = False,
 ) -> None:
     """Show each task's health, and who waits for whom.
 
@@ -167,7 +168,7 @@ def status(
     """
     from eagermesh.deploy.status.command import show_status
 
-    raise typer.Exit(show_status(target, watch, as_json, timeout))
+    raise typer.Exit(show_status(target, watch, as_json, timeout, only))
 
 
 @_app.command()

@@ -1,4 +1,4 @@
-"""The TLS flags, defined once for every command. Each sets its variable, which the command's processes inherit."""
+"""The flags of encryption, defined once. Each sets its variable, which the command's processes inherit."""
 
 import functools
 import inspect
@@ -11,9 +11,12 @@ import typer
 _FILES = {
     "tls_cert": "This process's certificate chain, in PEM.",
     "tls_key": "Its private key, if that is in another file.",
-    "tls_ca": "The authorities to trust. Turns TLS on.",
+    "tls_ca": "The authorities to trust. Encrypts with certificate files, in place of the token.",
 }
-_Mutual = Annotated[bool, typer.Option("--tls-mutual", help="Require a certificate of whoever connects.")]
+_SWITCHES = {
+    "tls_mutual": "Require a certificate of whoever connects.",
+    "plaintext": "Do not encrypt, on a network that you trust. Both sides need it.",
+}
 _PARAMETERS = [
     *(
         inspect.Parameter(
@@ -24,23 +27,30 @@ _PARAMETERS = [
         )
         for name, text in _FILES.items()
     ),
-    inspect.Parameter("tls_mutual", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_Mutual),
+    *(
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=False,
+            annotation=Annotated[bool, typer.Option(f"--{name.replace('_', '-')}", help=text)],
+        )
+        for name, text in _SWITCHES.items()
+    ),
 ]
 
 
 def with_tls_flags(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def flagged(**arguments: Any) -> None:
-        from eagermesh.core.cluster import tls
-        from eagermesh.links.transports.registry import transport_setting
+        from eagermesh.core.cluster.encryption import Encryption
 
         for name in _FILES:
             if (path := arguments.pop(name)) is not None:  # even an empty one, which must not leave TLS off
                 os.environ[f"EAGERMESH_{name.upper()}"] = os.path.abspath(path)
-        if arguments.pop("tls_mutual"):
-            os.environ["EAGERMESH_TLS_MUTUAL"] = "1"
-        if tls.configured():  # so that a mistake is one line, and not a traceback from each task
-            transport_setting()
+        for name in _SWITCHES:
+            if arguments.pop(name):
+                os.environ[f"EAGERMESH_{name.upper()}"] = "1"
+        Encryption.configured(None)  # so that a mistake is one line, and not a traceback from each task
         command(**arguments)
 
     signature = inspect.signature(command)

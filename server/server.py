@@ -8,10 +8,9 @@ import threading
 from typing import Self
 
 from eagermesh.collectives.mesh import Mesh
-from eagermesh.core.cluster import settings, tls, tokens
+from eagermesh.core.cluster import settings, tokens
 from eagermesh.core.cluster.addresses import is_loopback, join_address, split_address
 from eagermesh.core.cluster.config import as_config, limit_threads
-from eagermesh.core.cluster.encryption import Encryption
 from eagermesh.core.cluster.spec import ServerDef
 from eagermesh.core.errors import AbortedError, ConfigError
 from eagermesh.core.internal import Internal
@@ -35,6 +34,8 @@ from eagermesh.server.worker.memory import MemoryLimit
 from eagermesh.server.worker.service import EagerService
 
 log = logging.getLogger("eagermesh")
+
+SHORT_TOKEN_CHARACTERS = 16
 
 
 class ServerParts(Internal):
@@ -68,6 +69,7 @@ class Server(ServerParts):
     """Serves one task of a cluster, at that task's address alone unless EAGERMESH_BIND gives another.
 
     `token` defaults to EAGERMESH_TOKEN, and then to the user's own, or with `insecure` to none.
+    Beyond loopback it encrypts, unless EAGERMESH_PLAINTEXT is 1.
     `memory_limit`, in bytes or as text such as "4G", caps its tensors, and defaults to EAGERMESH_MEMORY_LIMIT.
     Clients can have it write and read checkpoints only under `checkpoint_root`, a directory or a URL,
     and load and save data only under `data_root`, which defaults to that.
@@ -161,10 +163,10 @@ class Server(ServerParts):
         """Parts stop in the reverse order, so groups say goodbye before peers can find the server gone."""
         host, port = split_address(self._address)
         ip = own_ip(self._address, self.bind)
-        if self._allows_code and not is_loopback(ip) and not tls.configured():
+        if self._allows_code and not is_loopback(ip) and settings.plaintext():
             raise ConfigError(
-                f"--allow-code is refused on {ip} without TLS, since whoever can change the traffic could run code "
-                "here; give the worker --tls-ca, --tls-cert and --tls-key, or a loopback address"
+                f"--allow-code with --plaintext is refused on {ip}, since whoever can change the traffic could run "
+                "code here; leave one of them out, or give the worker a loopback address"
             )
         if is_loopback(ip) and not is_loopback(host) and self._spans_hosts and not self.bind:
             log.warning("%s resolves to %s here, which other machines cannot reach; set EAGERMESH_BIND", host, ip)
@@ -175,16 +177,21 @@ class Server(ServerParts):
         parts.callback(limit_threads(self._config))
         rpc_server = self._rpc_server = RpcServer(ip, port, self.token)
         parts.callback(rpc_server.close)
+        if rpc_server.tls and rpc_server.tls.is_from_token and self.token and len(self.token) < SHORT_TOKEN_CHARACTERS:
+            log.warning(
+                "the token of %s is short, and whoever can connect to it can test guesses offline; "
+                "use a long random one, such as the output of `openssl rand -hex 32`",
+                self.task,
+            )
         self.loop = rpc_server.loop
         flushing = parts.enter_context(contextlib.ExitStack())  # once the listener's handlers have had their say
         data_port = None if self._transport == "grpc" else self._data_port
-        encryption = Encryption.configured(self.token)
-        self.listener = Listener(ip, self.token, data_port, encryption.at(ip))
+        self.listener = Listener(ip, self.token, data_port, rpc_server.tls)
         parts.callback(self.listener.close)
         tunnels = Tunnels(self.token, self.listener.incarnation)
         tunnels.start()
         flushing.callback(tunnels.close, flush=True)
-        self.connector = Connector(self.token, self._transport, tunnels, encryption)
+        self.connector = Connector(self.token, self._transport, tunnels, rpc_server.encryption)
         self.card = Card(join_address(host, rpc_server.port), self.listener.port, self.listener.incarnation)
         self.mesh = Mesh(self.listener, self.connector, tunnels)
         self.elections = self.mesh.elections = ElectionService(

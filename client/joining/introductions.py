@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from eagermesh.client.joining.certified_names import certified_host
 from eagermesh.client.joining.environment import interface_address
 from eagermesh.client.joining.exchanges import Exchange, poll
 from eagermesh.client.joining.meeting import Meeting
@@ -59,6 +60,7 @@ class Introduced:
         own_host = _LOOPBACK
         if elsewhere:
             own_host = interface_address() or _outward_address([self.channel.master, elsewhere[0], own["name"]])
+            own_host = certified_host(own_host, deadline)
         # Under one agent the tasks share a home, so nothing that a stranger writes to the store can reveal the token.
         given = settings.token() or (tokens.user_token() if _under_one_agent(self.size) else None)
         notice = self._exchange_notice(self.channel, host, own_host, given, deadline)

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from eagermesh.client.joining.certified_names import certified_host
 from eagermesh.client.joining.environment import Rendezvous, Scheduled, describe_job
 from eagermesh.client.joining.exchanges import Exchange, KeyValueStore, StoreExchange
 from eagermesh.client.joining.introductions import Introduced, source_address
@@ -153,7 +154,7 @@ def _server_def_for(job: Rendezvous, deadline: Deadline) -> ServerDef:
     own_host = job.own_host or source_address(ips)
     if own_host is None:
         raise ConfigError(f"this machine has no route to {job.address}; check EAGERMESH_RENDEZVOUS")
-    return ServerDef({JOB: [join_address(own_host, 0)] * job.size}, JOB, job.rank)
+    return ServerDef({JOB: [join_address(certified_host(own_host, deadline), 0)] * job.size}, JOB, job.rank)
 
 
 def _check_first_node(name: str, own_host: str | None) -> None:

@@ -4,7 +4,6 @@ A listener decides by the address that it binds. A dialler follows the listener,
 text from beyond loopback unless it was told to.
 """
 
-import functools
 import threading
 from dataclasses import dataclass
 from typing import Self
@@ -14,6 +13,7 @@ from eagermesh.core.cluster.addresses import is_loopback
 from eagermesh.core.cluster.tls import Tls
 from eagermesh.core.errors import ConfigError
 
+_derived: dict[str | None, Tls] = {}
 _deriving = threading.Lock()  # or threads that dial together would each pay for it
 
 
@@ -47,15 +47,17 @@ class Encryption:
         """What a listener that binds this IP address uses, and what a dialler expects there."""
         return None if self.allows_plain(ip) else self.credentials()
 
+    def is_slow_at(self, ip: str) -> bool:
+        """Whether `at` has yet to derive the credentials."""
+        return not (self.allows_plain(ip) or self.files or self.token in _derived)
+
 
 def token_credentials(token: str | None) -> Tls:
     """Those for no token are known to all. They stop whoever only reads the traffic, and prove nothing."""
-    with _deriving:
-        return _derive(token)
+    if token not in _derived:
+        from eagermesh.core.cluster.token_certificates import issue  # its library is slow to import
 
-
-@functools.lru_cache(maxsize=64)
-def _derive(token: str | None) -> Tls:
-    from eagermesh.core.cluster.token_certificates import issue  # its library is slow to import
-
-    return Tls(*issue(token, tls.TOKEN_NAME), mutual=True, name=tls.TOKEN_NAME)
+        with _deriving:
+            if token not in _derived:
+                _derived[token] = Tls(*issue(token, tls.TOKEN_NAME), mutual=True, name=tls.TOKEN_NAME)
+    return _derived[token]

@@ -6,7 +6,7 @@ import os
 import re
 import ssl
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from eagermesh.core.cluster import settings
 from eagermesh.core.cluster.addresses import as_ip
@@ -48,14 +48,19 @@ class Tls:
             _present(context, self.chain, self.key)
         return context
 
+    def serves(self, host: str) -> bool:
+        """Whether peers that dial this host would find what they look for in the certificate."""
+        assert self.chain and self.key
+        flaw = _flaw(self.chain, self.key, self.name_for(host))
+        return not (flaw and flaw.verify_code in _OTHER_NAME)
+
     def check_serves(self, host: str) -> None:
-        """Raises unless peers that dial this host would find it in the certificate."""
         if not (self.chain and self.key):
             raise ConfigError("TLS is on, and a process that listens needs a certificate; set EAGERMESH_TLS_CERT")
-        if (flaw := _flaw(self.chain, self.key, host)) and flaw.verify_code in _OTHER_NAME:
+        if not self.serves(host):
             raise ConfigError(
                 f"peers dial this task at {host}, which the certificate in EAGERMESH_TLS_CERT does not name; "
-                "add that to its subject alternative names, or give the task an address that it names"
+                f"add {self.name_for(host)} to its subject alternative names, or give the task an address that it names"
             )
 
 
@@ -68,7 +73,18 @@ def configured() -> Tls | None:
         raise ConfigError("TLS needs EAGERMESH_TLS_CA (--tls-ca), the authority that signed the tasks' certificates")
     if key and not chain:
         raise ConfigError("EAGERMESH_TLS_KEY is set without its certificate; set EAGERMESH_TLS_CERT (--tls-cert)")
-    return _load(authorities, chain, key, settings.tls_is_mutual())
+    files = _load(authorities, chain, key, settings.tls_is_mutual())
+    rendezvous = settings.variable("EAGERMESH_RENDEZVOUS") or ""
+    return _at_rendezvous(files, rendezvous.rpartition(":")[0].strip("[]").lower())
+
+
+@functools.cache
+def _at_rendezvous(files: Tls, host: str) -> Tls:
+    """Tasks that meet there are dialled by IP address. If certificates name none, the rendezvous's name stands in."""
+    from eagermesh.core.cluster.certificate_names import names_an_ip  # its library is slow to import
+
+    stands_in = host and not as_ip(host) and files.chain and not names_an_ip(files.chain)
+    return replace(files, name=host) if stands_in else files
 
 
 @functools.cache

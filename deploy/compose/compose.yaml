@@ -22,16 +22,7 @@ x-worker: &worker
     EAGERMESH_BIND: 0.0.0.0 # the health check dials loopback
   restart: unless-stopped
   healthcheck:
-    test:
-      - CMD
-      - python
-      - -c
-      - |
-        import grpc
-        from grpc_health.v1 import health_pb2, health_pb2_grpc
-        channel = grpc.insecure_channel("127.0.0.1:2222", [("grpc.enable_http_proxy", 0)])
-        reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=5)
-        raise SystemExit(reply.status != reply.SERVING)
+    test: [CMD, eagermesh, status, --only, --timeout, "5", "127.0.0.1:2222"]
     interval: 10s
     timeout: 10s
     start_period: 30s

@@ -52,13 +52,16 @@ spec:
           ports:
             - {name: grpc, containerPort: 2222}
             - {name: data, containerPort: 2223}
+          # Not grpc, since that probe speaks no TLS.
           readinessProbe:
-            grpc: {port: 2222}
+            tcpSocket: {port: 2222}
             periodSeconds: 5
             timeoutSeconds: 5
           # Five minutes: the answer needs the GIL, which an op may hold, and a restart loses every tensor.
           livenessProbe:
-            grpc: {port: 2222}
+            exec:
+              # Kubernetes expands no variable from a field here, so a shell does. The brackets suit IPv4 too.
+              command: [sh, -c, 'exec eagermesh status --only --timeout 15 "[$EAGERMESH_BIND]:2222"']
             periodSeconds: 30
             timeoutSeconds: 20
             failureThreshold: 10

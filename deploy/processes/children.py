@@ -40,7 +40,7 @@ class KeptProcess:
         close_in_child(self._lifeline)
         with close_in_child(theirs):
             self._keeper = subprocess.Popen(
-                [sys.executable, "-I", "-S", _KEEPER, str(theirs.fileno()), *command],
+                [sys.executable, "-I", "-S", _KEEPER, str(theirs.fileno()), str(os.getpid()), *command],
                 env=env,
                 stdin=stdin,
                 stdout=stdout,

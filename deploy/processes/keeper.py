@@ -4,7 +4,7 @@ The owner is the process that started this one. It holds the other end of the li
 closes however the owner dies. The owner writes signal numbers to it, one byte each, to be passed to the command.
 The keeper writes the command's return code to it.
 
-This file is run as a script, with the standard library alone: keeper.py LIFELINE_FD COMMAND...
+This file is run as a script, with the standard library alone: keeper.py LIFELINE_FD OWNER_PID COMMAND...
 """
 
 import contextlib
@@ -21,11 +21,19 @@ import time
 SWEEP_GRACE_SECS = 1.0
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PTRACER = 0x59616D61
 
 
 def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value))
+
+
+def _prepare_command(owner: int) -> None:
+    """Runs in the command's process, and both settings outlast its exec."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # Yama lets only a process's ancestors use process_vm_readv on it. This adds the owner's other descendants.
+    _prctl(_PR_SET_PTRACER, owner)
 
 
 def _leave_job_control() -> None:
@@ -84,7 +92,7 @@ def _sweep() -> None:
             time.sleep(0.01)
 
 
-def main(lifeline: int, command: list[str]) -> None:
+def main(lifeline: int, owner: int, command: list[str]) -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     _leave_job_control()
     exits, wakeup = os.pipe()
@@ -95,7 +103,7 @@ def main(lifeline: int, command: list[str]) -> None:
         signal.signal(number, lambda *_: None)
     signal.signal(signal.SIGTSTP, lambda *_: None)  # It must stay awake, to resume the command or to end it.
     os.set_inheritable(lifeline, False)
-    child = subprocess.Popen(command, close_fds=False, preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL))
+    child = subprocess.Popen(command, close_fds=False, preexec_fn=lambda: _prepare_command(owner))
     try:
         with contextlib.suppress(ConnectionError):
             _serve(lifeline, exits, child.pid)
@@ -106,4 +114,4 @@ def main(lifeline: int, command: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2:])
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])

@@ -49,10 +49,10 @@ async def ask_job(job: JobRecord, timeout: float) -> list[Answer]:
     return await asyncio.gather(*map(ask, job.tasks))
 
 
-async def ask_from(address: str, token: str | None, timeout: float) -> list[Answer]:
-    """One task, and then those that it knows of."""
+async def ask_from(address: str, token: str | None, timeout: float, only: bool = False) -> list[Answer]:
+    """One task, and then, unless `only`, those that it knows of."""
     first = await _ask(None, address, token, timeout)
-    if not first.report:
+    if only or not first.report:
         return [first]
     known = {each.task: each.address for each in first.report.cluster}
     others = await ask_cluster({task: at for task, at in known.items() if task != first.task}, token, timeout)

@@ -28,11 +28,13 @@ SOME_DID_NOT_REPLY = 3
 _Ask: TypeAlias = Callable[[], Awaitable[list[Answer]]]
 
 
-def show_status(target: str | None, watch: bool, as_json: bool, timeout: float) -> int:
+def show_status(target: str | None, watch: bool, as_json: bool, timeout: float, only: bool = False) -> int:
     """Returns the exit status. With `watch`, only an interrupt ends it."""
     if not SHORTEST_TIMEOUT_SECS <= timeout < math.inf:
         raise ConfigError(f"--timeout is {timeout:g}; use a number of seconds from {SHORTEST_TIMEOUT_SECS:g} up")
-    ask = None if target is None else _asker(target, timeout)
+    if only and not (target and _is_address(target)):
+        raise ConfigError("--only asks one task; give its HOST:PORT")
+    ask = None if target is None else _asker(target, timeout, only)
     console = Console(soft_wrap=True)
     with asyncio.Runner() as runner:
 
@@ -59,10 +61,14 @@ def show_status(target: str | None, watch: bool, as_json: bool, timeout: float) 
     return 0 if all(job.all_replied for job in jobs) else SOME_DID_NOT_REPLY
 
 
-def _asker(target: str, timeout: float) -> _Ask:
-    if not os.path.exists(target) and re.fullmatch(r"(\w+://)?[^/]*:\d*/?", target):
+def _is_address(target: str) -> bool:
+    return not os.path.exists(target) and bool(re.fullmatch(r"(\w+://)?[^/]*:\d*/?", target))
+
+
+def _asker(target: str, timeout: float, only: bool) -> _Ask:
+    if _is_address(target):
         address = checked_address(target, "the address")
-        return partial(ask_from, address, _recorded_token(address) or settings.token(), timeout)
+        return partial(ask_from, address, _recorded_token(address) or settings.token(), timeout, only)
     spec, token = read_cluster_file(target)
     return partial(ask_cluster, spec.tasks, token or settings.token(), timeout)
 

@@ -37,6 +37,13 @@ def different_token(address: str) -> AuthError:
     )
 
 
+def no_token(address: str) -> NoTokenError:
+    return NoTokenError(
+        f"the task at {address} holds a different token: none at all; "
+        "start it without --insecure and with the same EAGERMESH_TOKEN, or give this process no token"
+    )
+
+
 def _proof(token: str | None, role: bytes, challenges: bytes) -> bytes:
     return hmac.digest((token or "").encode(), b"eagermesh-control/1 " + role + challenges, "sha256")
 
@@ -54,10 +61,7 @@ class Introduction:
         if hmac.compare_digest(reply.proof, _proof(self._token, b"listener", self._challenges)):
             return
         if reply.proof == _proof(None, b"listener", self._challenges):
-            raise NoTokenError(
-                f"the task at {address} holds a different token: none at all; "
-                "start it without --insecure and with the same EAGERMESH_TOKEN, or give this process no token"
-            )
+            raise no_token(address)
         raise different_token(address)
 
 

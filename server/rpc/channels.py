@@ -16,7 +16,8 @@ import grpc
 from eagermesh.core import errors
 from eagermesh.core.cluster import settings
 from eagermesh.core.cluster.addresses import as_ip, join_address, split_address
-from eagermesh.core.cluster.tls import Tls, configured
+from eagermesh.core.cluster.encryption import Encryption
+from eagermesh.core.cluster.tls import Tls
 from eagermesh.core.concurrency.deadline import Deadline
 from eagermesh.core.concurrency.waits import Wait
 from eagermesh.core.system import forking
@@ -119,16 +120,19 @@ async def async_channel(
     token: str | None,
     heartbeat_timeout: float,
     timeout: float | None = ATTEMPT_SECS,
-    tls: Tls | None = None,
+    encryption: Encryption | None = None,
 ) -> AsyncIterator[tuple[grpc.aio.Channel, admission.Metadata]]:
     """One attempt at a channel on the running loop. Each call on it must carry the metadata.
 
-    `tls` defaults to the environment's.
+    `encryption` defaults to the environment's.
     """
-    tls = tls or configured()
+    encryption = encryption or Encryption.configured(token)
     host, port = split_address(address)
     ips = [host] if as_ip(host) else await _aside(resolve, host)
-    for ip in ips:
+    tries: list[tuple[str, Tls | None]] = [(ip, None) for ip in ips]
+    while True:
+        ip, tls = tries.pop(0)
+        tls = tls or (await _aside(encryption.at, ip) if encryption.is_slow_at(ip) else encryption.at(ip))
         async with _connect(grpc.aio, ip, address, tls, _options(heartbeat_timeout)) as channel:
             grpc_forking.hold(channel, ip, port)
             try:
@@ -136,9 +140,11 @@ async def async_channel(
                 try:
                     challenge = await stub.Challenge(admission_pb2.ChallengeRequest(), timeout=timeout)
                 except grpc.RpcError as error:
-                    if tls_diagnosis.may_be_tls(error):
-                        await _aside(tls_diagnosis.check, tls, ip, address)
-                    if ip == ips[-1]:
+                    if tls_diagnosis.may_be_tls(error) and (
+                        other := await _aside(tls_diagnosis.second_try, encryption, tls, ip, address)
+                    ):
+                        tries.insert(0, (ip, other))
+                    if not tries:
                         raise
                     continue
                 ours = admission.Introduction(token, challenge)
@@ -178,14 +184,15 @@ async def _aside(function: Callable[..., _T], *args: object) -> _T:
 
 
 def _open_once(address: str, token: str | None, options: _Options, timeout: float) -> grpc.Channel:
-    tls = configured()
+    encryption = Encryption.configured(token)
 
-    def open_at(ip: str) -> grpc.Channel:
+    def open_at(ip: str, tls: Tls | None = None) -> grpc.Channel:
+        tls = tls or encryption.at(ip)
         try:
             return _Channel(ip, address, tls, options).introduce(token, address, timeout)
         except grpc.RpcError as error:
-            if tls_diagnosis.may_be_tls(error):
-                tls_diagnosis.check(tls, ip, address)
+            if tls_diagnosis.may_be_tls(error) and (other := tls_diagnosis.second_try(encryption, tls, ip, address)):
+                return open_at(ip, other)
             raise
 
     *others, last = resolve(split_address(address)[0])
@@ -199,14 +206,13 @@ def _open_once(address: str, token: str | None, options: _Options, timeout: floa
 
 
 def _connect(api: Any, ip: str, address: str, tls: Tls | None, options: _Options) -> Any:
-    """`api` is grpc or grpc.aio. The certificate must name the address's host, not the IP that it resolved to."""
+    """`api` is grpc or grpc.aio. The certificate answers for the address's host, not the IP that it resolved to."""
     host, port = split_address(address)
     target = f"ipv{6 if ':' in ip else 4}:{join_address(ip, port)}"
     if not tls:
         return api.insecure_channel(target, options)
     credentials = grpc.ssl_channel_credentials(tls.authorities, tls.key, tls.chain)
-    name = str(as_ip(host) or host)
-    return api.secure_channel(target, credentials, [*options, ("grpc.ssl_target_name_override", name)])
+    return api.secure_channel(target, credentials, [*options, ("grpc.ssl_target_name_override", tls.name_for(host))])
 
 
 def _options(heartbeat_timeout: float) -> _Options:

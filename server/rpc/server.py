@@ -13,6 +13,7 @@ from grpc_reflection.v1alpha import reflection  # type: ignore[import-untyped]
 
 from eagermesh.core.cluster import tls
 from eagermesh.core.cluster.addresses import join_address, split_address
+from eagermesh.core.cluster.encryption import Encryption
 from eagermesh.core.errors import ConfigError
 from eagermesh.links.handshake import HANDSHAKE_SECS
 from eagermesh.protos import admission_pb2_grpc
@@ -77,7 +78,8 @@ class RpcServer:
     """Holds its port from construction until `close`."""
 
     def __init__(self, ip: str, port: int, token: str | None) -> None:
-        self.tls = tls.configured()
+        self.encryption = Encryption.configured(token)
+        self.tls = self.encryption.at(ip)
         self._gate = Gate(Admission(token))
         self._server: grpc.aio.Server | None = None
         self._starting: asyncio.Task[None] | None = None

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, Self
 
 import grpc
 
-from eagermesh.core.cluster import settings, tls
+from eagermesh.core.cluster import settings
+from eagermesh.core.cluster.encryption import Encryption
 from eagermesh.core.concurrency.deadline import Deadline
 from eagermesh.core.concurrency.waits import Wait
 from eagermesh.core.errors import AbortedError, Error
@@ -42,7 +43,7 @@ class Tunnels:
     def __init__(self, token: str | None, incarnation: str = "") -> None:
         self._token = token
         self._incarnation = incarnation
-        self._tls = tls.configured()  # kept, so that no later change to the environment can turn it off
+        self._encryption = Encryption.configured(token)
         self._heartbeat_timeout = settings.heartbeat_timeout()
         self._lock = threading.Lock()
         self._watcher: Watcher | None = None
@@ -123,7 +124,7 @@ class Tunnels:
 
     async def _call(self, peer: Card, near: TunnelLink, pump: Pump) -> None:
         # A tunnel outlasts the heartbeat timeout, so that a freeze is reported as one and not as a closed connection.
-        opening = channels.async_channel(peer.address, self._token, 2 * self._heartbeat_timeout, None, self._tls)
+        opening = channels.async_channel(peer.address, self._token, 2 * self._heartbeat_timeout, None, self._encryption)
         try:
             async with opening as (channel, metadata):
                 stub: Any = tunnel_pb2_grpc.TunnelStub(channel)

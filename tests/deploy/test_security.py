@@ -1,7 +1,6 @@
-"""What the commands expose: their ports, their arguments, their logs, and their bytes on the wire."""
+"""What the commands expose: their ports, their arguments and their logs."""
 
 import contextlib
-import logging
 import os
 import resource
 import socket
@@ -20,12 +19,10 @@ from eagermesh.links.connector import Connector
 from tests.deploy.workers.test_serving import worker_command
 from tests.support.certificates import Authority, as_flags, environment
 from tests.support.commands import EAGERMESH, finished, running, write_script
-from tests.support.hosts import separate_hosts
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")]
 
 TOKEN = "a-token-that-is-easy-to-spot"
-MARKERS = [b"sent-to-a-peer..", b"gathered-by-all.", b"put-on-a-worker."]
 
 
 def listening_at(pid):
@@ -120,45 +117,6 @@ def test_a_missing_file_is_one_line(tmp_path, command):
     path = tmp_path / "[/red] none.pem"
     result = finished(*EAGERMESH, command[0], "--tls-ca", path, *command[1:], text=True, cwd=tmp_path)
     assert result.stderr == f"eagermesh: cannot read EAGERMESH_TLS_CA {path}: No such file or directory\n"
-
-
-def exchange_and_capture():
-    """Every frame that crossed the interface of this task's own namespace."""
-    logging.basicConfig(level=logging.DEBUG)
-    sent, gathered, uploaded = (np.frombuffer(marker * 64, np.uint8) for marker in MARKERS)
-    with socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0) as capture:
-        capture.setsockopt(socket.SOL_SOCKET, 33, 16 << 20)  # SO_RCVBUFFORCE
-        capture.bind(("eth0", 3))  # all protocols
-        with em.init() as world:
-            world.send(sent, 1 - world.rank)
-            assert world.recv(1 - world.rank).tobytes() == sent.tobytes()
-            assert np.asarray(world.all_gather(gathered)).tobytes() == 2 * gathered.tobytes()
-            remote = em.asarray(uploaded, device=f"/job:worker/task:{1 - world.rank}")
-            assert (remote * 1).numpy().tobytes() == uploaded.tobytes()
-            world.barrier()
-            transport = world.transports[1 - world.rank]
-        capture.setblocking(False)
-        frames = bytearray()
-        with contextlib.suppress(BlockingIOError):
-            while True:
-                frames += capture.recv(1 << 17)
-    return transport, bytes(frames)
-
-
-@pytest.mark.parametrize("with_tls", [False, True])
-def test_tensors_cross_the_wire_in_the_clear_only_without_tls_and_the_token_never(tmp_path, with_tls):
-    authority = Authority(tmp_path)
-    with separate_hosts(2) as hosts:
-        variables = [authority.issue(ip, mutual=True) if with_tls else {} for ip in hosts.ips]
-        with hosts.start(
-            exchange_and_capture, [0, 1], env=lambda rank: variables[rank] | {"EAGERMESH_TOKEN": TOKEN}
-        ) as tasks:
-            for rank, (transport, frames) in enumerate(tasks.results()):
-                assert transport == ("grpc" if with_tls else "tcp")
-                assert len(frames) > 8 * 1024
-                assert [marker in frames for marker in MARKERS] == [not with_tls] * 3
-                assert TOKEN.encode() not in frames
-                assert TOKEN not in tasks.output(rank)
 
 
 def test_up_and_status_take_the_flags(tmp_path):

@@ -55,14 +55,11 @@ def test_by_default_a_server_touches_no_data_and_unpickles_nothing(tmp_path):
     assert os.listdir(tmp_path) == ["unpickled"]
 
 
-def test_code_is_refused_where_strangers_could_send_it(monkeypatch):
+def test_code_is_refused_where_strangers_could_send_it():
     with pytest.raises(em.ConfigError, match="--allow-code with --insecure"):
         em.Server(ALONE, allow_code=True, insecure=True)
     with pytest.raises(em.ConfigError, match="use True or False"):
         em.Server(ALONE, allow_code="no")
-    monkeypatch.setattr("eagermesh.server.server.is_loopback", lambda _: False)
-    with pytest.raises(em.ConfigError, match="without TLS"):
-        em.Server(ALONE, allow_code=True).start()
 
 
 @pytest.mark.slow

@@ -1,11 +1,13 @@
 """Joining through a store, with tasks as threads."""
 
+import base64
 import contextlib
 import json
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from cryptography.hazmat.primitives.serialization import load_der_public_key
 
 from eagermesh.client.joining import introductions
 from eagermesh.client.joining.exchanges import StoreExchange
@@ -17,7 +19,11 @@ from eagermesh.server.observe.records import notice_posted, private_folder, read
 
 
 class Store(dict):
+    def __init__(self):
+        self.ever_set = []
+
     def set(self, key, value):
+        self.ever_set.append(f"{key} {value}")
         self[key] = value.encode()
 
     def check(self, keys):
@@ -57,7 +63,7 @@ def test_one_machine_stays_on_loopback_and_keeps_the_token_out_of_a_store_that_i
         with job(store, 3) as members:
             assert all(member.server.address.startswith("127.0.0.1:") for member in members)
             tokens.append(members[0].token)
-            assert tokens[-1] not in repr(store)
+            assert tokens[-1] not in repr(store.ever_set)
             assert list(private_folder().iterdir()) == []
     assert tokens[0] != tokens[1]
 
@@ -68,7 +74,11 @@ def test_between_machines_no_token_shows_in_the_store(separate_machines, monkeyp
     store = Store()
     with job(store) as members:
         assert members[1].server.address.startswith("127.0.0.2:")
-        assert members[1].token not in repr(store)
+        token = members[1].token.encode()
+        for spelling in (token, token.hex().encode(), base64.b64encode(token)[:16]):
+            assert spelling.decode() not in repr(store.ever_set)
+        posted = json.loads(store["eagermesh/key/roll"])[1]["value"]
+        assert posted is None if given else load_der_public_key(base64.b64decode(posted)).key_size >= 2048
         assert members[1].token == (given or members[0].token)
 
 

@@ -217,6 +217,25 @@ def test_mpich_introduces_tasks_that_share_neither_a_proxy_nor_a_folder(jobs):
     jobs.check([([*mpiexec("mpich"), *two_proxies, sys.executable, "task.py", "10"], {})], [10])
 
 
+RECORD_PMI = """
+from eagermesh.client.joining import join, pmi
+os.environ["TMPDIR"] += os.environ["PMI_RANK"]
+os.mkdir(os.environ["TMPDIR"])
+sent, ask = [], pmi.PmiExchange._ask
+pmi.PmiExchange._ask = lambda *args: sent.append(args[-1]) or ask(*args)
+with em.init() as world:
+    (token,) = [membership.token for membership in join.memberships.values()]
+    posted = bytes.fromhex("".join(line.partition("value=")[2].rstrip(".") for line in sent)).decode()
+    assert ('"token": [' in posted) == (world.rank == 0) and token not in posted + repr(sent)
+"""
+
+
+@pytest.mark.interop
+def test_no_token_passes_through_mpiexec(jobs):
+    jobs.write(before=RECORD_PMI)
+    jobs.check([([*mpiexec("mpich"), sys.executable, "task.py", "10"], {})], [10])
+
+
 @pytest.mark.interop
 def test_srun(jobs):
     with one_node_cluster(jobs.folder / "slurm") as inside:

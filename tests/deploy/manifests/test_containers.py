@@ -1,5 +1,6 @@
 """Runs the commands and environments of the Compose file and the manifests, each on a host of its own."""
 
+import itertools
 import secrets
 import signal
 import sys
@@ -8,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from eagermesh.core.cluster.settings import TLS_FILES
+from tests.support.certificates import Authority
 from tests.support.commands import finished
 from tests.support.containers import build_image, engine_with
 from tests.support.manifests import compose_services, compose_spec, container_of, kubernetes_objects, pod_name, pod_spec
@@ -16,10 +19,8 @@ pytestmark = [pytest.mark.interop, pytest.mark.timeout(900)]
 TOKEN = secrets.token_hex(32)
 
 PROBE = """
-import sys, grpc
-from grpc_health.v1 import health_pb2, health_pb2_grpc
-channel = grpc.insecure_channel(sys.argv[1], [("grpc.enable_http_proxy", 0)])
-print(health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=30))
+import socket, sys
+socket.create_connection((sys.argv[1], int(sys.argv[2])), 30).close()
 """
 CLIENT = """
 import numpy as np, eagermesh as em
@@ -30,7 +31,7 @@ with em.connect("/etc/eagermesh/cluster.json") as ctx:
     print([total.numpy().tolist() for total in parallel.unpack(parallel.all_reduce(parallel.pack(parts)))])
     print(*[name for stats in ctx.stats().values() for name in stats["transports"].values()])
 """
-CLIENT_OUTPUT = "[[20, 24, 28], [20, 24, 28]]\ntcp tcp\n"
+CLIENT_OUTPUT = "[[20, 24, 28], [20, 24, 28]]\ntls tls\n"
 
 
 @pytest.fixture(scope="module")
@@ -73,19 +74,21 @@ def test_compose_workers_turn_healthy_serve_a_client_and_stop(engine):
 
     assert [worker.stop() for worker in workers] == [0, 0]
     check = engine.start(0, checks[0])
-    assert check.wait() == 1 and "UNAVAILABLE" in check.output
+    assert check.wait() == 3 and "dead" in check.output
 
 
 def test_the_stateful_set_answers_probes_before_its_names_resolve_then_serves_a_client(engine):
     specs, names = pods(engine, "StatefulSet")
     container = container_of(kubernetes_objects()["StatefulSet"])
-    ports = {container[probe]["grpc"]["port"] for probe in ("readinessProbe", "livenessProbe")}
-    workers = [engine.start(host, spec) for host, spec in enumerate(specs)]
-    for worker, ip in zip(workers, names.values(), strict=True):
-        worker.wait_for("is listening")
-        for port in ports:
-            reply = finished(*engine.hosts.prefix(3), sys.executable, "-c", PROBE, f"{ip}:{port}", text=True)
-            assert reply.stdout.strip() == "status: SERVING", reply.stderr
+    port, liveness = container["readinessProbe"]["tcpSocket"]["port"], container["livenessProbe"]["exec"]["command"]
+    workers = []
+    for host, (spec, ip) in enumerate(zip(specs, names.values(), strict=True)):  # the first has no live peer
+        assert engine.start(host, replace(spec, args=liveness)).wait() == 3
+        workers.append(engine.start(host, spec))
+        workers[-1].wait_for("is listening")
+        assert finished(*engine.hosts.prefix(3), sys.executable, "-c", PROBE, ip, port).returncode == 0
+        engine.start(host, replace(spec, args=liveness)).result()
+        assert workers[-1].output.count("\n") == 1, "a probe must not fill the log"
     assert "Uid:\t10001\t10001\t" in Path(f"/proc/{workers[0].pid}/status").read_text()
 
     engine.publish(names)
@@ -100,12 +103,18 @@ def test_a_worker_refuses_an_empty_token(engine):
     assert worker.wait() == 1 and "set EAGERMESH_TOKEN" in worker.output
 
 
-def test_the_job_finishes_its_all_reduces(engine):
+@pytest.mark.parametrize("with_files", [False, True])
+def test_the_job_finishes_its_all_reduces(engine, tmp_path, with_files):
     specs, names = pods(engine, "Job")
+    if with_files:  # one certificate for all, which has only the name of the rendezvous
+        issued = Authority(tmp_path).issue(next(iter(names)))
+        for spec, variable in itertools.product(specs, TLS_FILES):
+            spec.files[f"/etc/tls/{variable}"] = Path(issued[variable]).read_text()
+            spec.env |= {variable: f"/etc/tls/{variable}", "EAGERMESH_TLS_MUTUAL": "1"}
     engine.publish(names)
     tasks = [engine.start(host, spec) for host, spec in enumerate(specs)]
     outputs = [task.result() for task in tasks]
-    assert "all_reduce of float32 arrays; ranks: 3;" in outputs[0] and "links: 3 tcp" in outputs[0], outputs
+    assert "all_reduce of float32 arrays; ranks: 3;" in outputs[0] and "links: 3 tls" in outputs[0], outputs
 
 
 def announcing(source):

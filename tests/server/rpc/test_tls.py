@@ -63,7 +63,7 @@ def test_each_disagreement_is_named_without_waiting_and_the_server_carries_on(au
     ours, other = authority.issue(mutual=True), Authority(authority.folder)
     with serving(ours) as server, serving({}) as plain:
         for address, variables, cause in [
-            (server.address, {}, "uses TLS, and this process does not"),
+            (server.address, {}, "uses TLS with certificate files, and this process does not"),
             (plain.address, ours, f"uses TLS, and the task at {plain.address} does not"),
             (server.address, ours | other.trusting, "unable to get local issuer"),
             (server.address.replace("127.0.0.1", "localhost"), ours, "Hostname mismatch"),
