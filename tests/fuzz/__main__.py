@@ -16,6 +16,7 @@ _TESTS = [
     "tests/collectives/calls/test_containers.py",
     "tests/collectives/messages/test_messages.py",
     "tests/collectives/transports/test_shared_memory.py",
+    "tests/links/test_tls_records.py",
     "tests/client/tensors/test_call_sites.py",
     "tests/server/worker/test_records.py",
 ]

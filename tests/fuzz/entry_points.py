@@ -15,8 +15,9 @@ from eagermesh.links.arena import anonymous_file
 from eagermesh.native import extension
 from tests.fuzz import engines, inputs
 from tests.fuzz.peer import Peer
+from tests.support.links import encrypted_pair
 
-_REFUSALS = (TypeError, ValueError, OverflowError, MemoryError, OSError, AttributeError, engines.GaveUp)
+_REFUSALS = (TypeError, ValueError, OverflowError, MemoryError, OSError, AttributeError, BufferError, engines.GaveUp)
 # Where a random number would name someone else's descriptor, process or memory, or a long wait.
 _KEPT = {
     "Lane": [0, 1],
@@ -24,6 +25,8 @@ _KEPT = {
     "Lane.await_bytes": [0],
     "Lane.pid": [0],
     "Engine": [4],
+    "Session.read": [0],
+    "Session.write": [0],
     "await_readable": [1],
     "can_reach": [0, 1],
     "map_shared": [0],
@@ -34,12 +37,12 @@ _KEPT = {
 
 def exported():
     names = {name for name, value in vars(extension).items() if callable(value)}
-    for kind in (extension.Lane, extension.PreparedCall, extension.Engine, extension.Outbox):
+    for kind in (extension.Lane, extension.PreparedCall, extension.Engine, extension.Outbox, extension.Session):
         names |= {f"{kind.__name__}.{name}" for name in vars(kind) if not name.startswith("__")}
     return names
 
 
-def _sound_arguments(rng, peer, file, x, call):
+def _sound_arguments(rng, peer, link, file, x, call):
     """For each export, a function that makes them. An attribute's argument is a value to give it."""
     nonce, budget = np.arange(16, dtype=np.uint8), extension.new_budget(rng.choice([0, 1 << 18, 1 << 30]))
 
@@ -61,7 +64,7 @@ def _sound_arguments(rng, peer, file, x, call):
 
     numbers = "Lane.error Lane.window_bytes Engine.number Engine.finished Engine.claims Engine.caller"
     bare = "Lane.close Lane.after_fork Engine.stop adopt_pool release_pool trim_pool take_refusal"
-    bare += " Outbox.pass_parcel Outbox.is_empty Outbox.close flush_outboxes forget_sites"
+    bare += " Outbox.pass_parcel Outbox.is_empty Outbox.close flush_outboxes forget_sites Session.abandon_write"
     bare += " Claim Runner set_up_sites"  # which refuse so few. The fuzzers of records and the tests give them theirs
     numbers += " Outbox.unmarked Outbox.last_effect Outbox.claim"
     return {
@@ -70,7 +73,10 @@ def _sound_arguments(rng, peer, file, x, call):
             ["Lane.reading", "Lane.writing", "Engine.busy", "Engine.overlapped"], lambda: (rng.random() < 0.5,)
         ),
         **dict.fromkeys(bare.split(), tuple),
-        "Lane": lambda: (descriptor(), descriptor(), True),
+        "Lane": lambda: (descriptor(), rng.choice([descriptor(), -1]), True, rng.choice([None, None, link.session])),
+        "Session": lambda: (types.SimpleNamespace(addresses=lambda: rng.choice([bytes(8), bytes(999), None])),),
+        "Session.read": lambda: (link, inputs.array(rng), rng.choice(inputs.SECONDS)),
+        "Session.write": lambda: (link, inputs.array(rng), rng.choice(inputs.SECONDS)),
         "Lane.pid": lambda: (rng.choice([0, -1, os.getpid(), None]),),
         "Engine.busy_thread": lambda: (rng.choice([0, inputs.number(rng)]),),
         "Engine.busy_name": lambda: (rng.choice([None, "name"]),),
@@ -134,11 +140,12 @@ def _make_calls(rng):
     size = rng.choice(
         [0, 1, 4096, 2 * (extension.RING_HEAD_BYTES + (2 << 16)), 2 * (extension.RING_HEAD_BYTES + (3 << 16))]
     )
-    with Peer(shared=rng.random() < 0.7) as peer, anonymous_file("any", size) as file:
+    with Peer(shared=rng.random() < 0.7) as peer, anonymous_file("any", size) as file, encrypted_pair() as (link, far):
+        far.sendall(bytes(rng.choice([0, 1, 20_000])))
         peer.send(b"".join(engines.record(number=number) for number in range(1, 40)))
-        owners = {"": extension, "Lane": peer.lane, "Engine": engines.engine_for([peer])}
+        owners = {"": extension, "Lane": peer.lane, "Session": link.session, "Engine": engines.engine_for([peer])}
         owners["Outbox"] = extension.Outbox(peer.lane)
-        makers = _sound_arguments(rng, peer, file, x, call)
+        makers = _sound_arguments(rng, peer, link, file, x, call)
         assert makers.keys() == exported(), f"{exported() - makers.keys()} need sound arguments here"
         for name in rng.choices([*makers, *["Engine.remember", "Engine.call", "Lane.read"] * 4], k=20):
             try:

@@ -12,6 +12,7 @@ _TESTS = [
     "tests/collectives/messages/test_messages.py",
     "tests/collectives/state/test_endings.py",
     "tests/collectives/transports/test_shared_arrays.py",
+    "tests/links/test_tls_records.py",
 ]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import eagermesh as em
+from tests.support.certificates import Authority, environment
 from tests.support.processes import run_tasks
 
 LENGTHS = [1, 1, 1, 1, 9, 2000, 10_000, 60_000]
@@ -162,11 +163,12 @@ def test_no_interrupt_loses_a_message_or_wedges_a_call():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["shm", "tcp", "python"])
+@pytest.mark.parametrize("engine", ["shm", "tcp", "python", "tls", "python with tls"])
 def test_thousands_of_interrupted_messages(engine, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['eagermesh.native.extension'] = None\n")
-    env = {"PYTHONPATH": str(tmp_path)} if engine == "python" else {"EAGERMESH_TRANSPORT": engine}
-    assert sum(run_tasks(be_interrupted, 2, MESSAGES, 1500, env=env, timeout=110)[0])
+    env = {"PYTHONPATH": str(tmp_path)} if "python" in engine else {"EAGERMESH_TRANSPORT": engine.replace("tls", "tcp")}
+    with environment(Authority(tmp_path).issue() if "tls" in engine else {}):
+        assert sum(run_tasks(be_interrupted, 2, MESSAGES, 1500, env=env, timeout=110)[0])
 
 
 @pytest.mark.slow
