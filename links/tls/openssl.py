@@ -18,6 +18,8 @@ _binding = importlib.import_module("cryptography.hazmat.bindings._rust")._openss
 ffi: Any = _binding.ffi
 lib: Any = _binding.lib
 
+_MODE_NO_AUTO_CHAIN = 0x8  # or each handshake would verify this end's own chain, and add the authority to it
+
 # In the order of `OpenSsl`, in native/lane/session.c.
 _CALLED_FROM_C = "SSL_read SSL_write SSL_pending SSL_get_error BIO_read BIO_write BIO_get_mem_data ERR_clear_error"
 
@@ -51,7 +53,7 @@ def context_for(tls: Tls) -> Any:
     # No session is ever resumed, so each link checks the certificates anew.
     lib.SSL_CTX_set_options(context, lib.SSL_OP_NO_TICKET)
     lib.SSL_CTX_set_session_cache_mode(context, lib.SSL_SESS_CACHE_OFF)
-    lib.SSL_CTX_set_mode(context, lib.SSL_MODE_RELEASE_BUFFERS)
+    lib.SSL_CTX_set_mode(context, lib.SSL_MODE_RELEASE_BUFFERS | _MODE_NO_AUTO_CHAIN)
     for authority in _certificates(tls.authorities):
         _require(lib.X509_STORE_add_cert(lib.SSL_CTX_get_cert_store(context), authority))
     if tls.chain and tls.key:

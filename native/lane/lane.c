@@ -176,8 +176,10 @@ size_t lane_write(Lane *lane, const struct iovec *parts, int count, size_t skip)
         skip -= parts->iov_len;
     if (!count)
         return 0;
-    if (lane->session)
-        return count_bytes(lane, SENT, socket_result(lane, session_write(lane->session, lane->socket, parts, count, skip)));
+    if (lane->session) {
+        ssize_t moved = session_write(lane->session, lane->socket, parts, count, skip);
+        return count_bytes(lane, SENT, socket_result(lane, moved));
+    }
     struct iovec rest[MOST_PARTS];
     struct msghdr message = {.msg_iov = rest, .msg_iovlen = least(count, MOST_PARTS)};
     memcpy(rest, parts, message.msg_iovlen * sizeof *rest);

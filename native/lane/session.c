@@ -176,7 +176,7 @@ static const char *next_byte(Source *source)
     return (const char *)source->part->iov_base + source->skip;
 }
 
-/* Short parts are joined at `spare`, since each record costs as much as a thousand bytes. */
+/* Short parts are joined at `spare`, since each record has a cost of its own. */
 static const char *take_bytes(Source *source, size_t size, char *spare)
 {
     source->left -= size;
@@ -204,7 +204,8 @@ static size_t seal(Session *session, int socket, Source *source)
         if (!source->left)
             session->owed = (unsigned char)start[size - 1];
         pthread_mutex_lock(&session->in_openssl);
-        int length = call->SSL_write(session->ssl, start, size) == size ? call->BIO_read(session->outgoing, end, room) : 0;
+        bool is_sealed = call->SSL_write(session->ssl, start, size) == size;
+        int length = is_sealed ? call->BIO_read(session->outgoing, end, room) : 0;
         pthread_mutex_unlock(&session->in_openssl);
         if (length <= 0 || length == room) {
             break_off(session, socket, EPROTO);
@@ -279,9 +280,10 @@ static ssize_t move(Session *session, int socket, char *start, size_t size, shor
         int error = errno;
         done += moved > 0 ? moved : 0;
         int64_t passed = now() - began, left = (patience < TICK ? patience : TICK) - passed;
-        bool may_wait = moved < 0 && error == EAGAIN && left > 0;
-        if (done == size || passed >= TICK ||
-            (moved <= 0 && !(may_wait && ppoll(&(struct pollfd){socket, event}, 1, &(struct timespec){0, left}, NULL) > 0)))
+        bool goes_on = moved > 0;
+        if (moved < 0 && error == EAGAIN && left > 0)
+            goes_on = ppoll(&(struct pollfd){socket, event}, 1, &(struct timespec){0, left}, NULL) > 0;
+        if (!goes_on || done == size || passed >= TICK)
             return done ? (ssize_t)done : moved ? failure(error) : 0;
     }
 }

@@ -12,6 +12,7 @@ import pytest
 
 from eagermesh.core.cluster.encryption import Encryption, token_credentials
 from eagermesh.core.concurrency.alarm import Alarm
+from eagermesh.core.errors import PeerLostError
 from eagermesh.links.lanes import await_readable, socket_lane
 from eagermesh.links.wire import read_exactly
 from tests.support.groups import thread_ranks
@@ -236,6 +237,27 @@ def test_a_forked_child_can_neither_use_nor_disturb_a_session(ends, lanes):
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
     near.sendall(b" and after")
     assert read_exactly(far, 14) == b"fore and after"
+
+
+def test_a_changed_tensor_fails_the_collective_and_names_the_cause(monkeypatch):
+    with contextlib.ExitStack() as held:
+        relays, connect = [], socket.create_connection
+
+        def through_a_relay(address, seconds=None):
+            if seconds is None:  # it is a relay that dials
+                return connect(address)
+            relays.append(held.enter_context(Relay(address[1])))
+            return connect(("127.0.0.1", relays[-1].port), seconds)
+
+        monkeypatch.setattr(socket, "create_connection", through_a_relay)
+        ranks = held.enter_context(thread_ranks(2, "tls"))
+        before = [len(relay.seen) for relay in relays]
+        ranks.each(lambda group: group.all_reduce(np.ones(10_000)))
+        [carrier] = [relay for relay, size in zip(relays, before, strict=True) if len(relay.seen) > size + 80_000]
+        carrier.change = CHANGES["a bit of the content"]
+        errors = ranks.errors(lambda group: group.all_reduce(np.ones(100_000)))
+    assert [type(error) for error in errors] == [PeerLostError] * 2
+    assert "changed on the way" in " ".join(map(str, errors))
 
 
 def test_a_group_reduces_and_sends_over_encrypted_links():
