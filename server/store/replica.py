@@ -5,14 +5,17 @@ earlier terms, starts from the newest table among them, and answers a command on
 is a strict majority of the members that are not proven *gone*, so two living quorums always share a member.
 """
 
+import itertools
 from collections import deque
 from collections.abc import Collection
 from typing import NamedTuple, Self
 
-from eagermesh.collectives.store.table import WRITES, Table
+from eagermesh.collectives.store.table import MAX_TOTAL_BYTES, WRITES, Table
 from eagermesh.protos import store_pb2 as pb
 
-RECENT_WRITES = 16  # a replica that is further behind gets the whole table
+# A replica that is further behind than either of these gets the whole table. A batch may have a write from every task.
+RECENT_WRITES = 4096
+RECENT_BYTES = MAX_TOTAL_BYTES // 4
 
 
 class Version(NamedTuple):
@@ -80,7 +83,8 @@ class Leader:
         self._replica, self._rank = replica, rank
         self._confirmed = {rank: 0}  # ticket 0 stands for the promise
         self._held: dict[int, Version] = {}
-        self._recent: deque[pb.StoreCommand] = deque(maxlen=RECENT_WRITES)
+        self._recent: deque[pb.StoreCommand] = deque()
+        self._recent_bytes = 0
         self._inherited = replica.held
         replica.promise(self.term)
 
@@ -102,7 +106,7 @@ class Leader:
         assert not self.is_deposed
         replica = self._replica
         if command.kind in WRITES:
-            self._recent.append(command)
+            self._remember(command)
             replica.held = replica.held._replace(writes=replica.held.writes + 1)
         self.ticket = self._confirmed[self._rank] = self.ticket + 1
         return replica.table.apply(command), self.ticket
@@ -117,7 +121,7 @@ class Leader:
         base = self._held[peer]
         missed = held.writes - base.writes
         if (base == self._inherited or base.term == self.term) and missed <= len(self._recent):
-            commands = list(self._recent)[len(self._recent) - missed :]
+            commands = list(itertools.islice(reversed(self._recent), missed))[::-1]
             update = pb.StoreUpdate(version=held.message(), base=base.message(), commands=commands)
         else:
             update = pb.StoreUpdate(version=held.message(), table=self._replica.table.save())
@@ -136,3 +140,9 @@ class Leader:
             self._confirmed.setdefault(peer, 0)
         elif held >= Version.read(request.update.version):
             self._confirmed[peer] = max(ticket, self._confirmed[peer])
+
+    def _remember(self, write: pb.StoreCommand) -> None:
+        self._recent.append(write)
+        self._recent_bytes += write.ByteSize()
+        while len(self._recent) > RECENT_WRITES or self._recent_bytes > RECENT_BYTES:
+            self._recent_bytes -= self._recent.popleft().ByteSize()

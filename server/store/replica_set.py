@@ -10,6 +10,7 @@ from eagermesh.collectives.state.task_states import state_of
 from eagermesh.core.concurrency.deadline import Deadline
 from eagermesh.protos import store_pb2 as pb
 from eagermesh.server.rpc import channels, event_loop
+from eagermesh.server.store.batches import Batches
 from eagermesh.server.store.connections import Links
 from eagermesh.server.store.replica import Leader, Replica, is_quorum
 
@@ -55,6 +56,8 @@ class ReplicaSet:
         self._was_turned_away = self._closed = False
         self._leader: Leader | None = None
         self._updaters: dict[int, asyncio.Task[None]] = {}
+        # Apart, since a SYNC waits for every member, and must not hold up the commands that need only a quorum.
+        self._calls, self._syncs = Batches(self._commit), Batches(self._commit)
 
     @property
     def is_excluded(self) -> bool:
@@ -96,7 +99,20 @@ class ReplicaSet:
 
     async def lead(self, command: pb.StoreCommand) -> pb.StoreResult | None:
         """None if the command may or may not have taken effect, and should be tried again."""
-        if self._replica.promised.generation != self.generation:
+        return await (self._syncs if command.kind == pb.StoreCommand.SYNC else self._calls).submit(command)
+
+    def owed(self) -> set[int]:
+        """The ranks that this one is still bringing up to date."""
+        return {rank for rank, updater in self._updaters.items() if not updater.done()} - self.unreachable
+
+    async def close(self) -> None:
+        self._closed = True
+        await self._calls.close()
+        await self._syncs.close()
+        await event_loop.cancel(*self._updaters.values())
+
+    async def _commit(self, commands: Sequence[pb.StoreCommand]) -> Sequence[pb.StoreResult] | None:
+        if self._closed or self._replica.promised.generation != self.generation:
             return None
         if self._leader is None or self._leader.is_deposed:
             self._leader = Leader(self._replica, self.roster.rank)
@@ -107,17 +123,10 @@ class ReplicaSet:
                 return None
             if not leader.in_office:
                 leader.take_office()
-        result, ticket = leader.execute(command)
+        results, tickets = zip(*map(leader.execute, commands), strict=True)
         self._news.ring()
-        return result if await self._confirm(leader, ticket, lambda: command.kind == pb.StoreCommand.SYNC) else None
-
-    def owed(self) -> set[int]:
-        """The ranks that this one is still bringing up to date."""
-        return {rank for rank, updater in self._updaters.items() if not updater.done()} - self.unreachable
-
-    async def close(self) -> None:
-        self._closed = True
-        await event_loop.cancel(*self._updaters.values())
+        is_sync = commands[0].kind == pb.StoreCommand.SYNC
+        return results if await self._confirm(leader, tickets[-1], lambda: is_sync) else None
 
     async def _confirm(self, leader: Leader, ticket: int, needs_everyone: Callable[[], bool]) -> bool:
         patience = Deadline(STRAGGLER_SECS)

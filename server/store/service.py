@@ -2,10 +2,9 @@
 
 import asyncio
 import concurrent.futures
-import contextlib
 import logging
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -29,7 +28,10 @@ from eagermesh.server.store.replica_set import POLL_SECS, ReplicaSet, Signal
 
 log = logging.getLogger("eagermesh")
 
-LEADER_PATIENCE_SECS = 2.0  # doubles each time that a call has tried every task
+# How long a leader may be silent. It must first connect to every task, so this is for each so many of them.
+LEADER_PATIENCE_SECS, PATIENCE_TASKS = 2.0, 16
+# With each leader that a call gives up on. Otherwise callers on a busy machine depose one after another for ever.
+PATIENCE_GROWTH = 1.5
 CUT_OFF_SECS = 2.0  # proof of a death may come a moment after the silence
 
 
@@ -48,6 +50,7 @@ class StoreService(store_pb2_grpc.StoreServicer):
         self._news = Signal()
         self._writing = asyncio.Lock()
         self._serial = 0
+        self._on_word: dict[Callable[[], None], int] = {}  # what to call when a leader of that rank is heard from
         self._changed = Condition()
         self._calls: set[CallFuture] = set()
         self._closed = False
@@ -148,14 +151,21 @@ class StoreService(store_pb2_grpc.StoreServicer):
             return pb.StoreReply(status=pb.StoreReply.RESTARTED)
         if replicas and request.generation == replicas.generation:
             if request.HasField("claim"):
+                self._hear_from(request.claim.term.leader)
                 return self._replica.on_claim(request.claim)
             if request.HasField("update"):
+                self._hear_from(request.update.version.leader)
                 return self._replica.on_update(request.update)
             if not self._closed and (result := await replicas.lead(request.command)) is not None:
                 return pb.StoreReply(result=result)
         elif replicas and request.generation < replicas.generation and not replicas.has_member(request.sender):
             return pb.StoreReply(status=pb.StoreReply.EXCLUDED)
         return pb.StoreReply(status=pb.StoreReply.TRY_AGAIN)
+
+    def _hear_from(self, leader: int) -> None:
+        for wait_anew, rank in self._on_word.items():
+            if rank == leader:
+                wait_anew()
 
     def _start(self, command: pb.StoreCommand, call: CallFuture, title: str) -> None:
         """Not with `run_coroutine_threadsafe`, whose future an interrupt can leave locked, and the loop with it."""
@@ -210,23 +220,36 @@ class StoreService(store_pb2_grpc.StoreServicer):
                 tried.clear()
                 continue
             tried.add(rank)
-            if (result := await self._try_leader(replicas, rank, command, patience)) is not None:
+            allowance = Deadline(patience * max(1, len(replicas.members) / PATIENCE_TASKS))
+            if (result := await self._try_leader(replicas, rank, command, allowance.seconds)) is not None:
                 self._wake()
                 return result
             if rank == replicas.roster.rank and replicas is self._replicas and replicas.is_cut_off and hope.expired:
                 raise _cut_off(replicas)
+            if allowance.expired:
+                patience *= PATIENCE_GROWTH
             await asyncio.sleep(random.uniform(0, POLL_SECS))  # so that rival leaders fall out of step
 
     async def _try_leader(
         self, replicas: ReplicaSet, rank: int, command: pb.StoreCommand, patience: float
     ) -> pb.StoreResult | None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(patience):
+        """A leader whose updates keep arriving is only busy, and another would be no faster."""
+
+        def wait_anew() -> None:
+            if not timeout.expired():
+                timeout.reschedule(self._loop.time() + patience)
+
+        try:
+            async with asyncio.timeout(patience) as timeout:
+                self._on_word[wait_anew] = rank
                 if rank == replicas.roster.rank:
                     return await replicas.lead(command)
                 reply = await replicas.ask(rank, pb.StoreRequest(command=command))
                 return reply.result if reply.status == pb.StoreReply.ANSWERED else None
-        return None
+        except TimeoutError:
+            return None
+        finally:
+            self._on_word.pop(wait_anew, None)
 
     async def _hand_over(self, replicas: ReplicaSet) -> None:
         """A rank that lags may soon be the only one left."""
