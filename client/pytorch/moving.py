@@ -23,6 +23,7 @@ from eagermesh.collectives.calls.signature import Signature
 from eagermesh.collectives.calls.values import checked_rank
 from eagermesh.core.dtypes import Array, packed
 from eagermesh.core.errors import InvalidArgumentError, MismatchError
+from eagermesh.native import pool
 
 
 def alike(arrays: list[Array]) -> list[Array]:
@@ -145,32 +146,63 @@ def _route(session: Session, signature: Signature, sources: list[Array], targets
         sizes = (tuple(count * itemsize for count in counts) for counts in (sent, expected))
         return Method(exchanging.all_to_all, (*sizes, most * itemsize, longest * itemsize))
 
+    is_relayed = session.topology.is_large and signature.kind != "all_to_all"
     with filling(targets) as flats:
-        if len({*sent, *expected}) == 1:
+        if len({*sent, *expected}) > 1:
+            statements = session.exchange(signature._replace(shapes=(sent, expected)), OPENING_ONLY)
+        elif is_relayed:
+            statements = session.exchange(signature._replace(shape=sent[:1]), OPENING_ONLY)
+        else:
             statements = session.exchange(
                 signature._replace(shape=sent[:1]), method(sum(sent), sent[0]), sources, flats
             )
             if not statements:
                 return
-        else:
-            statements = session.exchange(signature._replace(shapes=(sent, expected)), OPENING_ONLY)
         said = [each.signature for each in statements or ()] or [signature._replace(shapes=(sent, expected))] * len(
             sent
         )
         session.compare([each._replace(shape=None) for each in said])
         most, longest = _most_sent(said)
         session.expect_another_exchange()
-        if choose(session.topology, most * itemsize) is Algorithm.ATTACHED:  # whose plan needs equal sizes
+        if is_relayed:
+            _relay(session, signature, said, sources, flats)
+        elif choose(session.topology, most * itemsize) is Algorithm.ATTACHED:  # whose plan needs equal sizes
             for flat, part in zip(flats, scatter_calls.all_to_all(session, None, sources, None), strict=True):
                 flat[:] = part.reshape(-1)
         else:
             session.agree(signature, method(most, longest), sources, flats)
 
 
+def _relay(
+    session: Session, signature: Signature, said: Sequence[Signature], sources: list[Array], flats: list[Array]
+) -> None:
+    """With the call's own plan, which costs a copy. That of an all_to_all would link a large group's every pair."""
+    root, dtype = signature.root, sources[0].dtype
+    sent, expected = _counts_in(said[root or 0], session.size)
+    sizes = tuple(count * dtype.itemsize for count in (sent if signature.kind == "scatter" else expected))
+    if root is None:
+        method = Method(exchanging.all_gather, (sizes,))
+    elif signature.kind == "gather":
+        method = Method(exchanging.gather, (sizes, root))
+    else:
+        inputs = sources if session.rank == root else []
+        session.agree(signature, Method(exchanging.scatter, (sizes, root)), inputs, [flats[root]])
+        return
+    joined = pool.empty((sum(flat.size for flat in flats),), dtype)
+    session.agree(signature, method, [sources[root or 0]], [joined])
+    for flat, end in zip(flats, itertools.accumulate(flat.size for flat in flats), strict=True):
+        flat[:] = joined[end - flat.size : end]
+
+
+def _counts_in(signature: Signature, size: int) -> tuple[tuple[int, ...], ...]:
+    """The elements that a rank sends to each rank, and those that it expects from each."""
+    return signature.shapes or ((signature.shape or ()) * size,) * 2
+
+
 def _most_sent(signatures: Sequence[Signature]) -> tuple[int, int]:
     """The most elements that any rank sends in all and in one part, provided that each expects what it is sent."""
     size = len(signatures)
-    sent, expected = zip(*(each.shapes or ((each.shape or ()) * size,) * 2 for each in signatures), strict=True)
+    sent, expected = zip(*(_counts_in(each, size) for each in signatures), strict=True)
     for source, target in itertools.product(range(size), repeat=2):
         if sent[source][target] != expected[target][source]:
             raise MismatchError(
