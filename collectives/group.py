@@ -83,8 +83,8 @@ class Group(Collectives):
 
     @property
     def transports(self) -> dict[int, str]:
-        """How data reaches each peer."""
-        return dict(sorted(self.state.lanes.transports.items()))
+        """How data reaches each peer. A large group lists those to which it has opened a link so far."""
+        return self.state.transports
 
     @property
     def timeout(self) -> float:

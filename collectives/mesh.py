@@ -4,18 +4,23 @@ import contextlib
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
+from eagermesh.collectives.algorithms.cube import partners_of
 from eagermesh.collectives.algorithms.topology import Limits, Topology
 from eagermesh.collectives.generations.succession import Elections
 from eagermesh.collectives.group import Group
+from eagermesh.collectives.state.late_links import LateLinks
 from eagermesh.collectives.state.layout import Layout, agree_on_layout
-from eagermesh.collectives.state.linker import DESCRIPTORS_TO_DIAL, Lanes, Linker
+from eagermesh.collectives.state.linker import DESCRIPTORS_TO_DIAL, TITLE, Lanes, Linker
 from eagermesh.collectives.state.member import Member
 from eagermesh.collectives.state.monitor import Monitor
 from eagermesh.collectives.state.rank import PartFormer, RankState
+from eagermesh.collectives.state.relay.graph import watched_by
 from eagermesh.collectives.state.roster import Ending, Roster, aborted
 from eagermesh.collectives.store.job import Job, SoloJob
+from eagermesh.core.cluster import settings
 from eagermesh.core.concurrency.deadline import Deadline
 from eagermesh.core.errors import Error, PeerLostError
 from eagermesh.core.system import descriptors
@@ -40,7 +45,8 @@ class Mesh:
     ) -> None:
         self._switchboard = Switchboard(listener)
         self._reserve = descriptors.Reserve(DESCRIPTORS_TO_DIAL)
-        self._connector, self.liveness, self._limits = connector, liveness, limits or Limits()
+        self._connector, self.liveness = connector, liveness
+        self._limits = limits or Limits(mesh_ranks=settings.mesh_ranks(Limits.mesh_ranks))
         self._groups: set[weakref.ref[Group]] = set()
         self._forming: dict[Roster, str] = {}  # with their keys
         self._unformable: deque[tuple[str, Ending]] = deque(maxlen=64)  # keys on which a peer has given up
@@ -65,8 +71,17 @@ class Mesh:
         """Every member calls this with the same key, which no other group has."""
         roster = Roster(rank, [member.task for member in members])
         cards = [member.card for member in members]
+        everyone = [peer for peer in range(len(cards)) if peer != rank]
         linker = Linker(
-            key, cards, roster, self._connector, self._switchboard, self._reserve, partial(self._give_up_on, key)
+            key,
+            cards,
+            roster,
+            self._connector,
+            self._switchboard,
+            self._reserve,
+            on_shortage=partial(self._give_up_on, key),
+            peers=watched_by(len(cards), rank) if len(cards) > self._limits.mesh_ranks else everyone,
+            obstacle=lambda awaited: roster.refusal(TITLE),
         )
         self._reserve.refill()
         self.members[roster] = members
@@ -77,7 +92,7 @@ class Mesh:
         finally:
             del self._forming[roster]
         state.hook = hook
-        group = Group(state, self.job or SoloJob(roster.tasks[rank]), members, self.form_group, self.elections)
+        group = Group(state, self.job or SoloJob(roster.tasks[rank]), members, self._form_next, self.elections)
         self._groups.add(weakref.ref(group, self._groups.discard))
         return group
 
@@ -112,6 +127,10 @@ class Mesh:
             if key in endings:
                 roster.stop(endings[key])
 
+    def _form_next(self, key: str, members: Sequence[Member], rank: int, deadline: Deadline, timeout: float) -> Group:
+        self._connector.forget_obstacles()
+        return self.form_group(key, members, rank, deadline, timeout)
+
     def _form_part(
         self,
         key: str,
@@ -128,23 +147,24 @@ class Mesh:
         )
 
     def _connect(self, linker: Linker, deadline: Deadline, form_part: PartFormer, timeout: float) -> RankState:
-        roster = linker.roster
+        roster, size = linker.roster, len(linker.cards)
+        is_large = size > self._limits.mesh_ranks
         with contextlib.ExitStack() as resources:
             resources.callback(self._switchboard.drop, f"{linker.key}/")
             monitor = Monitor(roster)
             monitor.on_unformable = self._hear_unformable
             resources.callback(monitor.close)
-            for peer in linker.peers:
-                resources.callback(self.liveness.watch(linker.cards[peer], partial(monitor.report_silence, peer)))
-            notices = linker.sockets("notices", deadline)
+            monitor.watch(self.liveness, linker.cards, linker.peers)
+            notices = linker.sockets("notices", deadline, linker.peers)
             try:
-                monitor.start(notices)
+                monitor.start(notices, relays=is_large)
                 arena = self._open_arena(monitor.has_neighbours)
                 if arena:
                     resources.callback(arena.close)
-                lanes = linker.lanes("collectives", deadline, arena)
+                partners = partners_of(size, roster.rank) if is_large else linker.peers
+                lanes = linker.lanes("collectives", deadline, partners, arena)
                 resources.callback(lanes.close)
-                message_lanes = linker.lanes("messages", deadline)
+                message_lanes = linker.lanes("messages", deadline, () if is_large else linker.peers)
                 resources.callback(message_lanes.close)
                 descriptors.require(_LAST_DESCRIPTORS)
                 layout = agree_on_layout(linker, monitor, lanes, self._limits, deadline)
@@ -152,12 +172,17 @@ class Mesh:
                 if isinstance(cause := linker.explain(error), Error):
                     monitor.give_up_forming(cause)
                 if isinstance(cause, PeerLostError):
-                    linker.leave_parting_notes(monitor.listening - {*roster.endings, *cause.ranks}, cause)
+                    linker.leave_parting_notes(monitor.unread - {*roster.endings, *cause.ranks}, cause)
                 if cause is error:
                     raise
                 raise cause from error
             held = resources.pop_all()
-        return RankState(linker.key, roster, monitor, layout, lanes, message_lanes, arena, held, form_part, timeout)
+        state = RankState(linker.key, roster, monitor, layout, lanes, message_lanes, arena, held, form_part, timeout)
+        if is_large:
+            state.linker = replace(linker, on_shortage=lambda error: None)  # the group can now tell its own peers
+            state.late_links = LateLinks(state.linker, monitor, message_lanes)
+            held.callback(state.late_links.close)
+        return state
 
     @staticmethod
     def _open_arena(has_neighbours: bool) -> Arena | None:

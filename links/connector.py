@@ -87,6 +87,10 @@ class Connector:
         reasons = "; ".join(f"{kind.transport}: {reason}" for kind, reason in failures.items())
         raise _unreachable(DeadlineError if deadline.expired else PeerLostError, peer, reasons)
 
+    def forget_obstacles(self) -> None:
+        """Tries every transport again, since what blocked one may have been a partition that has healed."""
+        self._obstacles.clear()
+
     def scout(self, peers: Iterable[Card], deadline: Deadline) -> None:
         """Tries a transport that was blocked for one peer on all of these at once, or each would time out in turn."""
 

@@ -1,6 +1,7 @@
 /* eagermesh.native.extension. native/extension.pyi lists what Python sees. */
 #define IMPORTS_NUMPY
 #include "engine/engine.h"
+#include "lane/relay.h"
 #include "remote/remote.h"
 
 PyArray_Descr *dtypes[DTYPE_COUNT];
@@ -56,7 +57,7 @@ PyMODINIT_FUNC PyInit_extension(void)
     if (module && (PyModule_AddType(module, &LaneType) < 0 || PyModule_AddType(module, &CallType) < 0 ||
                    PyModule_AddType(module, &EngineType) < 0 || PyModule_AddType(module, &OutboxType) < 0 ||
                    PyModule_AddType(module, &ClaimType) < 0 || PyModule_AddType(module, &RunnerType) < 0 ||
-                   PyModule_AddType(module, &OperatorType) < 0 || PyModule_AddType(module, &SessionType) < 0 ||
+                   PyModule_AddType(module, &OperatorType) < 0 || PyModule_AddType(module, &RelayType) < 0 || PyModule_AddType(module, &SessionType) < 0 ||
                    PyModule_AddIntConstant(module, "SITE_COUNT", SITE_COUNT) < 0 ||
                    PyModule_AddIntConstant(module, "RING_HEAD_BYTES", RING_HEAD_BYTES) < 0))
         Py_CLEAR(module);

@@ -9,10 +9,16 @@ from eagermesh.native.loader import IS_NATIVE
 _JOB_VARIABLES = ("EAGERMESH_", "TF_CONFIG", "WORLD_SIZE", "TORCHELASTIC_", "OMPI_", "PMI_", "SLURM_")
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--mesh-ranks", help="EAGERMESH_MESH_RANKS for every group; 1 makes them all link lazily")
+
+
 def pytest_configure(config: pytest.Config) -> None:
     """The tests must not join, or take settings from, a job in whose shell they run."""
     for name in [name for name in os.environ if name.startswith(_JOB_VARIABLES)]:
         del os.environ[name]
+    if mesh_ranks := config.getoption("--mesh-ranks"):
+        os.environ["EAGERMESH_MESH_RANKS"] = mesh_ranks
     # The user's token is made on first use, and must not be the one in the real home.
     configuration = tempfile.TemporaryDirectory(prefix="eagermesh-test-config-")
     config.add_cleanup(configuration.cleanup)

@@ -46,9 +46,12 @@ class Engine:
         on_wait: Callable[[bytes, float, object, tuple[int, ...]], None],
         on_miss: Callable[..., Any],
         on_failure: Callable[[BaseException], Any],
+        on_unlinked: Callable[[bytes, float, object, set[int]], dict[int, Lane]] | None = None,
     ) -> None:
         self._rank, self._group, self._legs, self._on_wait, self._on_miss = rank, group, legs, on_wait, on_miss
-        self._lanes: Sequence[Lane] = lanes
+        self._lanes: list[Lane] = list(lanes)
+        self._unlinked = {peer for peer, lane in enumerate(lanes) if lane is None and peer != rank}
+        self._on_unlinked = on_unlinked
         self.number = self.finished = self.claims = self.caller = 0
         # Only the native engine repeats calls without Python, which is what these describe and control.
         self.busy = self.overlapped = False
@@ -84,8 +87,18 @@ class Engine:
             Space.SCRATCH: [np.empty(call.recipe.streamed.scratch_bytes, np.uint8).data],
             Space.ATTACHED: [attachment for _, attachment in records],
         }
+        if self._unlinked:
+            self._link_peers(call)
         self._run_steps(call, memory)
         return None
+
+    def _link_peers(self, call: PreparedCall) -> None:
+        """The ranks have agreed on the call by now, so each of those peers is asking for the same link."""
+        transfers = (step for step in call.recipe.streamed.steps if step.action in (Action.SEND, Action.RECEIVE))
+        if self._on_unlinked and (peers := self._unlinked.intersection(step.peer for step in transfers)):
+            for peer, lane in self._on_unlinked(self._signature, self._began, None, peers).items():
+                self._lanes[peer] = lane
+            self._unlinked -= peers
 
     def _open(self, call: PreparedCall, inputs: Sequence[Array]) -> list[tuple[bytes, memoryview]]:
         attachment = b"".join(map(bytes_of, inputs)) if call.recipe.attaches else b""

@@ -15,6 +15,7 @@ from eagermesh.collectives.sequencing.dropped import Keeper
 from eagermesh.collectives.sequencing.participant import Participant
 from eagermesh.collectives.state.election import Proposal, Voter
 from eagermesh.collectives.state.member import Member
+from eagermesh.collectives.state.monitor import Monitor
 from eagermesh.collectives.state.roster import Ending, Roster, aborted
 from eagermesh.core.concurrency.deadline import Deadline
 from eagermesh.core.concurrency.shielding import Shield, WatchedDeadline, describe_interrupt
@@ -58,12 +59,18 @@ class Election:
     key: str
     members: Sequence[Member]
     rank: int
-    stranded: bool = False  # the generation failed to form here, so its other members need not keep trying
+    is_large: bool
+    monitor: Monitor | None = None  # of the generation, once it has formed here
     elected: bool = False  # it came of a shrink, and not of a meeting
     voter: Voter = field(init=False)
 
     def __post_init__(self) -> None:
         self.voter = Voter(self.rank, len(self.members))
+
+    @property
+    def stranded(self) -> bool:
+        """The generation failed to form here, so its other members need not keep trying."""
+        return self.monitor is None
 
     def name(self, ranks: Sequence[int]) -> str:
         return Roster(self.rank, [member.task for member in self.members]).name(ranks)
@@ -92,7 +99,8 @@ class Succession:
         self.job_tasks: Sequence[str] = ()  # those that `meet` waits for
         self.on_formed: list[Callable[[str, Sequence[Member], int, Deadline], None]] = []  # (key, members, rank, ...)
         self._elections = elections
-        self._election = Election(participant.state.key, members, participant.state.roster.rank)
+        self._election = self._new_election(participant.state.key, members, participant.state.roster.rank)
+        self._election.monitor = participant.state.monitor
         self._absentees: list[list[Member]] = []  # of each election since the job was last whole
         self._served: set[str] = set()
         self._changing = threading.Lock()
@@ -130,20 +138,25 @@ class Succession:
             )
         return self._change("rejoin", caller, timeout, self._rejoin)
 
+    def _new_election(self, key: str, members: Sequence[Member], rank: int, elected: bool = False) -> Election:
+        is_large = len(members) > self.participant.state.layout.topology.limits.mesh_ranks
+        return Election(key, members, rank, is_large, elected=elected)
+
     def _shrink(self, force: bool, waiting: Deadline, deadline: Deadline) -> Any:
         while True:
             past = self._election
             ranks = self._elect(past, force, waiting)
             key = hashlib.sha256(f"{past.key} {ranks}".encode()).hexdigest()[:32]
             members, rank = [past.members[each] for each in ranks], ranks.index(past.rank)
-            self._election = Election(key, members, rank, stranded=True, elected=True)
+            self._election = self._new_election(key, members, rank, elected=True)
             generation = self.history.admitted + 1
             self.history = self.history._replace(admitted=generation)
             try:
                 group = self._form(key, members, rank, deadline, self.participant.state.timeout)
             except LOSSES as loss:
                 # A member that was frozen reads this when it wakes, or it would wait for links that never come.
-                self._tell_every_member({**Ending.of(loss, 0).notice("unformable"), "key": key})
+                notice = {**Ending.of(loss, 0).notice("unformable"), "key": key}
+                self.participant.state.monitor.tell_even_the_lost(notice)
                 continue
             if self._elections and len(ranks) + len(past.voter.dead - set(ranks)) == len(past.members):
                 self._served.remove(past.key)  # nobody is left to ask
@@ -156,7 +169,7 @@ class Succession:
         while True:
             joined = self.meet(self.history, waiting)
             self._forget_elections()
-            self._election = Election(joined.key, joined.members, joined.rank, stranded=True)
+            self._election = self._new_election(joined.key, joined.members, joined.rank)
             self.history, self._absentees = joined.history, []
             try:
                 group = joined.form(self._form, deadline, self.participant.state.timeout)
@@ -230,9 +243,8 @@ class Succession:
             return (election.rank,)
         self._served.add(election.key)
         decided = self._elections.hold(election, force, self._observe, deadline)
-        if not election.stranded:
-            # A frozen member reads this when it wakes, even if no survivor is left to tell it.
-            self._tell_every_member({"type": "replaced", "by": decided})
+        if election.monitor:
+            election.monitor.announce_replacement(decided)
         if election.rank not in decided.ranks:
             raise AbortedError(
                 f"{election.name([election.rank])} was left out of generation {self.history.admitted + 1}, since it "
@@ -243,11 +255,6 @@ class Succession:
         elif decided.absent:
             self._absentees.append([election.members[rank] for rank in decided.absent])
         return decided.ranks
-
-    def _tell_every_member(self, notice: dict[str, Any]) -> None:
-        """Of the newest generation that formed here, even those that have been given up for lost."""
-        state = self.participant.state
-        state.monitor.tell(notice, [rank for rank in range(len(state.roster.tasks)) if rank != state.roster.rank])
 
     def _observe(self) -> None:
         assert self._elections
@@ -262,11 +269,11 @@ class Succession:
                     f"meeting for the next has been opened by {election.name(meeting)}; call rejoin()"
                 )
             # In this order, so that a member's last words count before its death does.
-            unread, departures = set(state.monitor.listening), dict(state.roster.departures)
+            unread, departures = state.monitor.unread, dict(state.roster.departures)
             if state.monitor.replacement:
                 voter.learn(state.monitor.replacement)
             voter.dead.update(rank for rank, ending in departures.items() if ending.finished is not None)
-            voter.unreachable.update(departures.keys() - voter.heard.keys())
+            voter.unreachable.update(departures.keys() - voter.heard.keys() - state.monitor.hearsay)
         voter.dead.update(rank for rank in voter.unreachable - voter.dead - unread if is_dead(election.members[rank]))
         self._absentees = [members for members in self._absentees if not all(map(is_dead, members))]
         voter.least_team = max(map(len, self._absentees), default=0)
@@ -280,7 +287,7 @@ class Succession:
         except BaseException:
             new.retire(aborted(f"{title} did not finish"))
             raise
-        election.stranded, self.history = False, history
+        election.monitor, self.history = new.state.monitor, history
         group.succession, group.keeper, self.participant = self, self._keeper(), new
         new.succeed(old)
         self._changes = Changes(new.state)

@@ -29,12 +29,12 @@ _MOST_TAGS_NAMED = 5
 
 
 class Inbox:
-    def __init__(self, roster: Roster, lanes: Mapping[int, Lane]) -> None:
-        self._roster = roster
+    def __init__(self, roster: Roster, lanes: Mapping[int, Lane], watch: Callable[[Collection[int]], None]) -> None:
+        self._roster, self._watch = roster, watch
         self._readers = {rank: Reader(rank, lane) for rank, lane in lanes.items()}
         self._matcher = Matcher()
         self._changed = Condition()
-        self._alarm = Alarm() if lanes else None
+        self._alarm = Alarm() if len(roster.tasks) > 1 else None
         self._leader: object = None
         self._shut = False
         self._claimed: set[int] = set()  # the sources that the lanes' own shortcut must leave alone
@@ -52,6 +52,13 @@ class Inbox:
     def has_own_messages(self) -> bool:
         """Whether this rank has sent itself any that it has not received."""
         return bool(self._matcher.stored_cost.get(self._roster.rank))
+
+    def add(self, source: int, lane: Lane) -> None:
+        """A lane that has opened late. A receive may already be waiting for it."""
+        with self._changed:
+            self._readers = {**self._readers, source: Reader(source, lane)}  # the leader reads it without the lock
+            self._claim([source])
+            self._wake()
 
     def receive(self, request: Receive, once_posted: Callable[[], object] = lambda: None) -> Message:
         """If this raises, or the caller cannot hand the message on, the caller must `abandon` the request."""
@@ -210,9 +217,8 @@ class Inbox:
 
         # Taken before reading: whatever a rank sent before it departed is then found first.
         gone = set(self._roster.departures) - self._roster.flushing
-        readers = [
-            self._readers[source] for source in (self._readers if None in wanted else self._readers.keys() & wanted)
-        ]
+        known = self._readers
+        readers = [known[source] for source in (known if None in wanted else known.keys() & wanted)]
         is_a_glance = own is not None and own.is_probe and not own.deadline.seconds
         patience = _LONE_SOURCE_PATIENCE_SECS if len(readers) == 1 and not is_a_glance else 0
         active = set()
@@ -262,13 +268,15 @@ class Inbox:
 
     def _obstacle(self, request: Receive, gone: set[int], active: set[int]) -> Exception | None:
         roster = self._roster
-        peers = self._readers.keys() & request.sources
-        ended = {rank for rank in peers if self._readers[rank].ended}
+        peers = set(request.sources) - {roster.rank}
+        ended = {rank for rank in self._readers.keys() & peers if self._readers[rank].ended}
         if roster.stopped or active.isdisjoint(peers):
             exhausted = bool(peers) and peers <= gone | (ended & set(roster.departures))
             if (roster.stopped or exhausted) and (error := roster.absence(request.title, peers)):
                 error.args = (f"{error}{self._other_tags(request)}",)
                 return error
+            if len(peers) == 1 and request.deadline.elapsed > NOTICE_WAIT_SECS:
+                self._watch(peers)
             if request.tag != NO_TAG and (error := roster.unreported_death(request.title)):
                 return error
             for rank in ended - set(roster.departures):

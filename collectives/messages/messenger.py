@@ -19,17 +19,20 @@ from eagermesh.collectives.messages.reader import Message
 from eagermesh.collectives.state.rank import RankState
 from eagermesh.core.concurrency.deadline import Deadline
 from eagermesh.core.concurrency.futures import CallFuture, ReceiveFuture, UnseenFailures
-from eagermesh.core.concurrency.pacing import NOTICE_WAIT_SECS
+from eagermesh.core.concurrency.pacing import NOTICE_WAIT_SECS, TICK_SECS
 from eagermesh.core.concurrency.waits import Wait
 from eagermesh.core.dtypes import Array
 from eagermesh.core.errors import AbortedError, DeadlineError, Error, InvalidArgumentError, PeerLostError
 from eagermesh.core.telemetry import metrics
 from eagermesh.core.telemetry.timeline import Event, end, end_with
+from eagermesh.links.lanes import Lane
 
 log = logging.getLogger("eagermesh")
 
 _FLUSH_POLL_SECS = 0.005
 _SURELY_BUFFERED = 128 << 10
+# A first send waits this long for its link, and is then stored. Opening one needs the receiver's GIL, but not its call.
+_LINK_PATIENCE_SECS = 0.25
 
 ANY = object()  # as a source
 
@@ -56,7 +59,7 @@ class Messenger:
     def __init__(self, state: RankState) -> None:
         self._state, self._roster, self._hook = state, state.roster, state.hook
         self._size = len(state.roster.tasks)
-        self._inbox = Inbox(state.roster, state.message_lanes.by_rank)
+        self._inbox = Inbox(state.roster, state.message_lanes.by_rank, state.monitor.watch_awaited)
         self._outboxes = {rank: Outbox(lane) for rank, lane in state.message_lanes.by_rank.items()}
         self._draining: set[int] = set()
         self._rotation = Rotation(state.message_lanes.by_rank)
@@ -65,7 +68,7 @@ class Messenger:
     @property
     def is_busy(self) -> bool:
         """Whether any background call has yet to end."""
-        return self._inbox.is_busy or any(outbox.is_busy for outbox in self._outboxes.values())
+        return self._inbox.is_busy or any(outbox.is_busy for outbox in list(self._outboxes.values()))
 
     @metrics.counting_errors("message")
     def send(self, x: Any, dst: Any, tag: Any, timeout: Any) -> None:
@@ -211,11 +214,23 @@ class Messenger:
                 outgoing.abandon(sent)
             raise
 
+    def begin_reading(self, peer: int, lane: Lane) -> None:
+        self._inbox.add(peer, lane)
+        self._rotation.add(peer, lane)
+
+    def begin_writing(self, peer: int, lane: Lane | None) -> None:
+        outbox = self._outboxes.setdefault(peer, Outbox(None))
+        if self._roster.stopped or peer in self._roster.departures:
+            outbox.shut()
+        outbox.open(lane)
+        if lane:
+            self._state.message_lanes.by_rank[peer] = lane
+
     def react(self) -> None:
         """Follows the roster."""
         if self._roster.stopped:
             self._inbox.shut()
-        for rank, outbox in self._outboxes.items():
+        for rank, outbox in list(self._outboxes.items()):
             if self._roster.stopped or rank in self._roster.departures:
                 outbox.shut()
         for rank in self._roster.flushing - self._draining:
@@ -227,17 +242,19 @@ class Messenger:
 
     def finish_sends(self) -> None:
         """Waits for the background sends, each of which has a deadline of its own."""
-        for outbox in self._outboxes.values():
+        for outbox in list(self._outboxes.values()):
             outbox.await_all()
 
     def begin_flush(self) -> set[int]:
         """Returns the peers that must read on before this rank may go. A ring outlives its writer; a socket may not."""
+        self._await_links()
         transports = self._state.message_lanes.transports
         peers = {
             rank
-            for rank, outbox in self._outboxes.items()
+            for rank, outbox in list(self._outboxes.items())
             if rank not in self._roster.departures
             and outbox.used
+            and outbox.awaited.lane
             and (transports[rank] != "shm" or not outbox.is_empty)
         }
         for rank in peers:
@@ -249,23 +266,39 @@ class Messenger:
         while late := monitor.listening.intersection(peers):
             for rank in late:
                 self._outboxes[rank].flush()
-            Wait(
-                "close", f"{self._roster.name(late)} to take its last messages", deadline, rank=self._roster.rank
-            ).log_if_due()
-            if deadline.expired:
-                log.warning("rank %d drops its last messages to %s", self._roster.rank, self._roster.name(late))
-                waited = f"rank {self._roster.rank} waited {deadline.seconds:g} s as it closed"
-                self.failures.add(
-                    DeadlineError(f"{waited}, and dropped its last messages to {self._roster.name(late)}")
-                )
+            if self._gives_up_on(late, deadline):
                 return
             with monitor.changed:
                 monitor.changed.wait(_FLUSH_POLL_SECS)
 
     def close(self) -> None:
-        for outbox in self._outboxes.values():
+        for outbox in list(self._outboxes.values()):
             outbox.close()
         self._inbox.close()
+
+    def _await_links(self) -> None:
+        deadline, outboxes = self._state.deadline(None), self._outboxes
+        while late := [rank for rank, each in list(outboxes.items()) if each.used and not each.awaited.is_settled]:
+            if self._gives_up_on(late, deadline):
+                return
+            outboxes[late[0]].awaited.wait(TICK_SECS)
+
+    def _gives_up_on(self, late: Collection[int], deadline: Deadline) -> bool:
+        rank, whom = self._roster.rank, self._roster.name(late)
+        Wait("close", f"{whom} to take its last messages", deadline, rank=rank).log_if_due()
+        if not deadline.expired:
+            return False
+        log.warning("rank %d drops its last messages to %s", rank, whom)
+        waited = f"rank {rank} waited {deadline.seconds:g} s as it closed"
+        self.failures.add(DeadlineError(f"{waited}, and dropped its last messages to {whom}"))
+        return True
+
+    def _outbox_for(self, rank: int) -> Outbox:
+        if rank not in self._outboxes:
+            assert self._state.late_links
+            self._state.late_links.contact(rank)  # first, so that no outbox waits for a link that nobody opens
+            self._outboxes.setdefault(rank, Outbox(None))
+        return self._outboxes[rank]
 
     def _begin_exchange(self, dst: Any, src: Any) -> Event | None:
         return self._hook.begin("message", f"sendrecv(dst={dst!r}, src={src!r})") if self._hook.timeline else None
@@ -337,7 +370,7 @@ class Messenger:
                 raise AbortedError(f"{outgoing.title} was abandoned")
             self._send(outgoing)
 
-        self._outboxes[outgoing.dst].send_later(partial(future.settle, begin))
+        self._outbox_for(outgoing.dst).send_later(partial(future.settle, begin))
 
     def _send_beside(self, outgoing: _Outgoing, request: Receive, sent: CallFuture) -> None:
         """If the send fails, the receive stops waiting."""
@@ -355,7 +388,9 @@ class Messenger:
         if outgoing.dst == self._roster.rank:
             self._inbox.send_to_self(outgoing.envelope, outgoing.values)
             return
-        outbox, check = self._outboxes[outgoing.dst], partial(self._check_send, outgoing)
+        outbox, check = self._outbox_for(outgoing.dst), partial(self._check_send, outgoing)
+        if not outbox.used:
+            outbox.awaited.wait(outgoing.deadline.remaining(_LINK_PATIENCE_SECS))
         try:
             if after_earlier:
                 outbox.await_earlier(check)
@@ -380,6 +415,8 @@ class Messenger:
             outgoing.wait = Wait(
                 title, awaited, deadline, rank=roster.rank, kind="send", owner=roster, tasks=tasks
             ).begin()
+        if deadline.elapsed > NOTICE_WAIT_SECS:
+            self._state.monitor.watch_awaited([outgoing.dst])
         outgoing.wait.check()
 
     def _explain_broken_link(self, title: str, rank: int, error: ConnectionError) -> Error:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from eagermesh.collectives.messages import message
+from eagermesh.collectives.messages.awaited_lane import AwaitedLane
 from eagermesh.collectives.messages.message import Transfer
 from eagermesh.core.concurrency.condition import Condition
 from eagermesh.core.concurrency.futures import SerialExecutor
@@ -28,9 +29,11 @@ def _patience(size: int) -> float:
 class Outbox:
     """Each change of state is one step that Ctrl-C cannot split: see core/concurrency/condition.py."""
 
-    def __init__(self, lane: Lane) -> None:
+    def __init__(self, lane: Lane | None) -> None:
+        """With no lane, it stores what is sent until `open` gives it one."""
         self.used = False
-        self._lane = lane
+        self.awaited = AwaitedLane(lane)
+        self._lane = lane or self.awaited
         self._changed = Condition()
         self._written_by_caller: Transfer | None = None
         self._backlog: deque[Transfer] = deque()
@@ -52,6 +55,14 @@ class Outbox:
     def is_busy(self) -> bool:
         """Whether a background send has yet to end."""
         return bool(self._jobs)
+
+    def open(self, lane: Lane | None) -> None:
+        """None if there will never be one."""
+        with self._changed:
+            if lane:
+                lane.writing = self._lane.writing
+                self._lane = lane
+            self.awaited.settle(lane)
 
     def send(self, header: Array, values: Array, check: Callable[[], None]) -> None:
         """`check` raises if the wait must end. A send that fails part of the way is never delivered."""
@@ -104,7 +115,7 @@ class Outbox:
             self._shut = self._lane.writing = True
 
     def close(self) -> None:
-        self._lane.close()
+        self.awaited.close()
         self._serial.close()
         self._writer.close()
 

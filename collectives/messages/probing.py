@@ -45,11 +45,17 @@ class Rotation:
     """Looks at every lane, starting after the last that had a message, so that no sender is starved."""
 
     def __init__(self, lanes: Mapping[int, Lane]) -> None:
-        self._lanes = list(lanes.items())
+        self._added = list(lanes.items())
+        self._lanes: list[tuple[int, Lane]] = []  # in the order of their turns
+
+    def add(self, source: int, lane: Lane) -> None:
+        self._added.append((source, lane))
 
     def peek(self, tag: Any, timeout: Any, wait: bool) -> MessageInfo | bool | None:
         """False if no lane has anything, and None if only the inbox can tell."""
         lanes = self._lanes
+        if len(lanes) < len(self._added):
+            lanes = self._lanes = lanes + self._added[len(lanes) :]
         for place, (source, lane) in enumerate(lanes, 1):
             if header := peek_at_once(lane, tag, timeout, wait and len(lanes) == 1):
                 self._lanes = lanes[place:] + lanes[:place]

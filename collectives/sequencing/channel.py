@@ -5,7 +5,8 @@ import threading
 import time
 import weakref
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -18,11 +19,12 @@ from eagermesh.collectives.sequencing.turns import Turn, Turns
 from eagermesh.collectives.state.rank import RankState
 from eagermesh.core.concurrency.deadline import Deadline, checked_seconds
 from eagermesh.core.concurrency.pacing import NOTICE_WAIT_SECS
-from eagermesh.core.concurrency.shielding import describe_interrupt
+from eagermesh.core.concurrency.shielding import Shield, WatchedDeadline, describe_interrupt
 from eagermesh.core.concurrency.waits import Wait
 from eagermesh.core.errors import AbortedError, Error, InvalidArgumentError, PeerLostError
 from eagermesh.core.telemetry import events, metrics
 from eagermesh.core.telemetry.timeline import BACKGROUND
+from eagermesh.links.lanes import Lane
 from eagermesh.links.wire import describe_ending
 
 log = logging.getLogger("eagermesh")
@@ -75,6 +77,7 @@ class Channel:
             self._on_wait,
             self._perform,
             self.fail,
+            self._link if state.linker else None,
         )
         self._engine.callback = callbacks.running
         self.turns = Turns(self._engine)
@@ -253,18 +256,53 @@ class Channel:
             raise cause from None
         raise error
 
+    def _link(self, signature: bytes, began: float, timeout: Any, peers: set[int]) -> dict[int, Lane]:
+        """The engine calls this for the lanes that a plan of a large group lacks. Raising ends the call."""
+        assert self._state.linker
+        wait, shield = self._wait_of(signature, began, timeout), Shield[dict[int, Lane]]()
+
+        def obstacle(awaited: Collection[int]) -> Error | None:
+            try:
+                self._on_wait(signature, began, timeout, tuple(awaited))
+            except Error as error:
+                return error
+            return None
+
+        def link() -> dict[int, Lane]:
+            try:
+                lanes = linker.lanes("collectives", deadline, peers)
+            except (OSError, Error) as error:
+                cause = linker.explain(error)
+                if not isinstance(cause, Error):
+                    cause = AbortedError(f"{linker.title} failed: {error}")
+                raise cause from error.__cause__
+            self._lanes.keep(lanes)
+            self._lanes.by_rank.update(lanes.by_rank)
+            return lanes.by_rank
+
+        linker = replace(self._state.linker, title=f"opening links for {wait.call}", obstacle=obstacle)
+        watched = shield.watch(wait.deadline, f"rank {self._roster.rank}", "a collective")
+        deadline = WatchedDeadline(watched, partial(self._roster.obstacle, wait.call, self._engine.number, ()))
+        return shield.run(link)
+
+    def _wait_of(self, signature: bytes, began: float, timeout: Any) -> Wait:
+        number = self._engine.number
+        if self.wait and self.wait.number == number:
+            return self.wait
+        deadline = self._deadline or Deadline(self._state.timeout if timeout is None else timeout, began)
+        return self._begin_wait(Signature.decode(signature).title(number), number, deadline)
+
     def _on_wait(self, signature: bytes, began: float, timeout: Any, awaited: tuple[int, ...]) -> None:
         """The engine calls this now and then while a call waits. Raising ends the call."""
-        number, wait = self._engine.number, self.wait
-        if not wait or wait.number != number:
-            deadline = self._deadline or Deadline(self._state.timeout if timeout is None else timeout, began)
-            wait = self._begin_wait(Signature.decode(signature).title(number), number, deadline)
+        number, wait = self._engine.number, self._wait_of(signature, began, timeout)
         if error := self._roster.obstacle(wait.call, number, awaited):
             raise error
         self._check_lanes(wait.call, awaited)
         if not self._is_announced and wait.deadline.elapsed > min(1.0, wait.deadline.seconds / 4):
             self._is_announced = True
             self._state.monitor.tell({"type": "waiting", "number": number})
+        if self._is_announced:
+            self._state.monitor.watch_awaited(awaited)
         wait.awaited = partial(self._describe, number, awaited)
         wait.check()
 
@@ -286,7 +324,8 @@ class Channel:
         return self.wait.begin()
 
     def _check_lanes(self, title: str, awaited: tuple[int, ...]) -> None:
-        errors = {rank: code for rank in awaited if (code := self._lanes.by_rank[rank].error)}
+        lanes = self._lanes.by_rank
+        errors = {rank: code for rank in awaited if rank in lanes and (code := lanes[rank].error)}
         if errors:
             self._broken_since = self._broken_since or time.monotonic()
             if time.monotonic() - self._broken_since > NOTICE_WAIT_SECS:

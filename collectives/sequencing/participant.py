@@ -53,6 +53,8 @@ class Participant:
         self._leave_in_child = Finalize(None, self._leave_at_exit, exitpriority=0)
         state.monitor.on_change = self._react
         self._react()
+        if state.late_links:
+            state.late_links.start(self.messenger)
 
     @property
     def is_busy(self) -> bool:
@@ -238,11 +240,9 @@ class Participant:
             how = f"failed with {type(failure).__name__}{': ' * bool(str(failure))}{failure},"
         message = f"{roster.name([roster.rank])} {how} after {calls} collective{'s' * (calls != 1)}"
         notice = {**self.state.ending(PeerLostError(message, [roster.rank])).notice("left"), "failed": failed}
-        monitor.tell({**notice, "flushing": True}, flushing)
-        monitor.tell({**notice, "flushing": False}, monitor.listening - flushing)
+        monitor.tell({**notice, "flushing": sorted(flushing)})
         self.messenger.flush(flushing)
-        with monitor.changed:  # until peers have read the notice, the end of this task's server looks like a death
-            monitor.changed.wait_for(lambda: not monitor.listening, _FAREWELL_SECS)
+        monitor.await_release(_FAREWELL_SECS)
 
     def _leave_at_exit(self) -> None:
         try:

@@ -4,7 +4,8 @@ Each member shows the others one *stance*, and only its latest matters, so nothi
 *team* of members that all reach each other, and its *proposal* is decided once that whole team has accepted it.
 """
 
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 
 class Proposal(NamedTuple):
@@ -25,6 +26,37 @@ class Stance(NamedTuple):
     decided: Proposal | None = None
 
 
+_UNHEARD = Stance()
+
+
+def pack_stance(stance: Stance) -> list[Any]:
+    """For a notice, which leaves a decision out. A set of ranks takes a bit for each."""
+    accepted = stance.accepted and [stance.accepted.ballot, *map(_pack_ranks, stance.accepted[1:])]
+    return [*stance[:3], _pack_ranks(stance.unreachable), _pack_ranks(stance.dead), stance.promised, accepted]
+
+
+def unpack_stance(packed: list[Any]) -> Stance:
+    ready, able, backs, unreachable, dead, promised, accepted = packed
+    return Stance(
+        bool(ready),
+        bool(able),
+        None if backs is None else int(backs),
+        _unpack_ranks(unreachable),
+        _unpack_ranks(dead),
+        tuple(map(int, promised)),
+        Proposal(tuple(map(int, accepted[0])), *map(_unpack_ranks, accepted[1:])) if accepted else None,
+    )
+
+
+def _pack_ranks(ranks: tuple[int, ...]) -> str:
+    return f"{sum(1 << rank for rank in ranks):x}"
+
+
+@lru_cache(16)  # a leader hears the same sets from every member
+def _unpack_ranks(packed: str) -> tuple[int, ...]:
+    return tuple(rank for rank, bit in enumerate(reversed(f"{int(packed, 16):b}")) if bit == "1")
+
+
 class Voter:
     """One member's part. Tell it what is observed, call `step`, and show `stance` to the others."""
 
@@ -34,6 +66,7 @@ class Voter:
         self.dead: set[int] = set()  # by proof alone
         self.unreachable: set[int] = set()
         self.heard: dict[int, Stance] = {}
+        self.hearings = 0
         self.force = False
         # Members that vote and then die are discounted by those who never heard of the vote, who may thus decide
         # otherwise. They then outnumber the living voters, so those must never again be fewer than the absent were.
@@ -49,6 +82,7 @@ class Voter:
 
     def hear(self, rank: int, stance: Stance) -> None:
         self.heard[rank] = stance
+        self.hearings += 1
         self.unreachable.discard(rank)
         self.dead.update(stance.dead)
         if stance.decided:
@@ -60,17 +94,29 @@ class Voter:
     @property
     def awaited(self) -> list[int]:
         """The members that seem alive, and are not yet known to be in shrink()."""
-        return [rank for rank in self._peers() if not self.heard.get(rank, Stance()).ready]
+        return [rank for rank in self._peers() if not self.heard.get(rank, _UNHEARD).ready]
+
+    @property
+    def first(self) -> int:
+        """The lowest member that seems alive, which will lead unless it is cut off from too many."""
+        return next(
+            (rank for rank in range(self.rank) if rank not in self.dead and rank not in self.unreachable), self.rank
+        )
 
     @property
     def majority(self) -> int:
         return (self.size - len(self.dead)) // 2 + 1
 
     def team(self) -> list[int]:
-        team, cut = [self.rank], {rank: self.heard.get(rank, Stance()).unreachable for rank in self._peers()}
-        for rank in sorted(cut, key=lambda rank: len(cut[rank])):
-            if not any(other in cut[rank] or rank in cut.get(other, ()) for other in team):
-                team.append(rank)
+        peers = self._peers()
+        cut = {rank: stance.unreachable for rank, stance in self.heard.items() if stance.unreachable}
+        if not cut:
+            return sorted([self.rank, *peers])
+        team, barred = {self.rank}, set[int]()
+        for rank in sorted(peers, key=lambda rank: len(cut.get(rank, ()))):
+            if rank not in barred and team.isdisjoint(cut.get(rank, ())):
+                team.add(rank)
+                barred.update(cut.get(rank, ()))
         return sorted(team)
 
     def step(self) -> None:
@@ -105,12 +151,12 @@ class Voter:
             self.stance = self.stance._replace(promised=ballot)
         if not proposed and all(self._of(rank).promised == ballot for rank in team):
             earlier = [stance.accepted for stance in map(self._of, team) if stance.accepted]
-            absent = tuple(rank for rank in range(self.size) if rank not in team and rank not in self.dead)
+            absent = tuple(sorted(set(range(self.size)).difference(team, self.dead)))
             ranks = max(earlier).ranks if earlier else tuple(team)
             self.stance = self.stance._replace(accepted=Proposal(ballot, ranks, tuple(team), absent))
 
     def _of(self, rank: int) -> Stance:
-        return self.stance if rank == self.rank else self.heard.get(rank, Stance())
+        return self.stance if rank == self.rank else self.heard.get(rank, _UNHEARD)
 
     def _peers(self) -> list[int]:
         gone = {self.rank, *self.dead, *self.unreachable}

@@ -5,13 +5,15 @@ import hashlib
 import logging
 import os
 import socket
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from eagermesh.collectives.algorithms.topology import Limits, Topology
 from eagermesh.collectives.calls.signature import name_ranks
 from eagermesh.collectives.state.linker import TITLE, Lanes, Linker
 from eagermesh.collectives.state.monitor import Monitor
+from eagermesh.collectives.state.relay.graph import children_of, parent_of
 from eagermesh.core.concurrency.deadline import Deadline
 from eagermesh.core.concurrency.pacing import TICK_SECS
 
@@ -24,6 +26,9 @@ class Layout(NamedTuple):
 
 
 def agree_on_layout(linker: Linker, monitor: Monitor, lanes: Lanes, limits: Limits, deadline: Deadline) -> Layout:
+    _report_fallbacks(linker.roster.rank, lanes)
+    if len(linker.cards) > limits.mesh_ranks:
+        return _gather_layout(linker, monitor, limits, deadline)
     roster, shared = linker.roster, lanes.shared.values()
     shares_with_all = len(shared) == len(linker.peers)
     own = {
@@ -35,13 +40,7 @@ def agree_on_layout(linker: Linker, monitor: Monitor, lanes: Lanes, limits: Limi
         "arenas": shares_with_all and all(each.has_arena for each in shared),
     }
     monitor.tell(own)
-    with monitor.changed:
-        while True:
-            ended = set(roster.endings)  # read first: a rank that has finished may leave right after its profile
-            if not (late := set(linker.peers) - set(monitor.profiles)):
-                break
-            linker.check(late, deadline, roster.refusal(TITLE) if ended & late or roster.stopped else None)
-            monitor.changed.wait(TICK_SECS)
+    _await_profiles(linker, monitor, sorted(linker.peers), deadline)
     profiles = [monitor.profiles.get(rank, own) for rank in range(len(roster.tasks))]
     can_access_peer_memory, arenas = (
         all(profile[power] for profile in profiles) for power in ("can_access_peer_memory", "arenas")
@@ -54,7 +53,6 @@ def agree_on_layout(linker: Linker, monitor: Monitor, lanes: Lanes, limits: Limi
         window,
         limits,
     )
-    _report_fallbacks(roster.rank, lanes)
     if roster.rank == 0 and shares_with_all and not can_access_peer_memory:
         log.warning(
             "this system does not let ranks use process_vm_readv on each other, so large arrays take an extra copy "
@@ -62,6 +60,37 @@ def agree_on_layout(linker: Linker, monitor: Monitor, lanes: Lanes, limits: Limi
         )
     local_ranks = [rank for rank, profile in enumerate(profiles) if profile["machine"] == own["machine"]]
     return Layout(topology, local_ranks)
+
+
+def _gather_layout(linker: Linker, monitor: Monitor, limits: Limits, deadline: Deadline) -> Layout:
+    """The ranks' machines go up a tree, and rank 0 tells everyone. So no rank has formed until all have their links."""
+    rank = linker.roster.rank
+    children = children_of(len(linker.cards), rank)
+    subtrees = _await_profiles(linker, monitor, children, deadline, needs_everyone=True)
+    machines = [_machine(), *(machine for profile in subtrees for machine in profile["machines"])]
+    if rank:
+        monitor.tell_one(parent_of(rank), {"type": "profile", "machines": machines})
+        hosts = _await_profiles(linker, monitor, [0], deadline, needs_everyone=True)[0]["hosts"]
+    else:
+        firsts: dict[str, int] = {}
+        hosts = [firsts.setdefault(machine, each) for each, machine in enumerate(machines)]
+        monitor.tell({"type": "profile", "hosts": hosts})
+    topology = Topology(tuple(hosts), limits=limits)
+    return Layout(topology, topology.ranks_by_host[hosts[rank]])
+
+
+def _await_profiles(
+    linker: Linker, monitor: Monitor, ranks: Sequence[int], deadline: Deadline, needs_everyone: bool = False
+) -> list[dict[str, Any]]:
+    roster = linker.roster
+    with monitor.changed:
+        while True:
+            ended = set(roster.endings)  # read first: a rank that has finished may leave right after its profile
+            if not (late := set(ranks) - set(monitor.profiles)):
+                return [monitor.profiles[rank] for rank in ranks]
+            is_hopeless = (ended if needs_everyone else ended & late) or roster.stopped
+            linker.check(late, deadline, roster.refusal(TITLE) if is_hopeless else None)
+            monitor.changed.wait(TICK_SECS)
 
 
 def _report_fallbacks(rank: int, lanes: Lanes) -> None:
@@ -75,4 +104,4 @@ def _machine() -> str:
     facts = [socket.gethostname()]
     with contextlib.suppress(OSError):
         facts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/net")]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]

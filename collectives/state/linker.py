@@ -39,15 +39,25 @@ def unformed_notice(error: Error) -> dict[str, Any]:
 
 @dataclass
 class Lanes:
-    """One lane to each peer."""
+    """One lane to each peer, or in a large group to each that has been needed."""
 
     by_rank: dict[int, Lane] = field(default_factory=dict)
     transports: dict[int, str] = field(default_factory=dict)
     shared: dict[int, Shared] = field(default_factory=dict)
     fallbacks: dict[int, str] = field(default_factory=dict)  # why a peer on this host has no shared memory
+    _kept: list[Lane] = field(default_factory=list)
+    _is_closed: bool = False
+
+    def keep(self, late: "Lanes") -> None:
+        """They close with the others, at once if those have. Whoever will use them adds them to `by_rank`."""
+        self._kept += late.by_rank.values()
+        self.transports.update(late.transports)
+        if self._is_closed:
+            late.close()
 
     def close(self) -> None:
-        for lane in self.by_rank.values():
+        self._is_closed = True
+        for lane in [*self.by_rank.values(), *self._kept]:
             lane.close()
 
 
@@ -60,10 +70,9 @@ class Linker:
     switchboard: switchboard.Switchboard
     reserve: descriptors.Reserve
     on_shortage: Callable[[Error], None]  # when this rank itself runs out of descriptors
-
-    @property
-    def peers(self) -> list[int]:
-        return [rank for rank in range(len(self.cards)) if rank != self.roster.rank]
+    peers: Collection[int]  # those that it watches, and to which its notices go
+    obstacle: Callable[[Collection[int]], Error | None]  # why it is no use to wait for these ranks
+    title: str = TITLE
 
     def check(self, awaited: Collection[int], deadline: Deadline, error: Error | None) -> None:
         """Called while waiting for peers."""
@@ -71,8 +80,8 @@ class Linker:
             raise error
         descriptors.require(1)  # or this rank could not accept the connection that it waits for
         rank, whom = self.roster.rank, self.roster.name(awaited)
-        late = f"{TITLE} timed out on rank {rank} after {deadline.seconds:g} s: no word from {whom}"
-        Wait(TITLE, whom, deadline, rank=rank, error=partial(DeadlineError, late)).check()
+        late = f"{self.title} timed out on rank {rank} after {deadline.seconds:g} s: no word from {whom}"
+        Wait(self.title, whom, deadline, rank=rank, error=partial(DeadlineError, late)).check()
 
     def explain(self, error: Exception) -> Exception:
         """Without descriptors even gRPC fails to connect, and then a healthy peer seems to be lost."""
@@ -83,28 +92,31 @@ class Linker:
         self.on_shortage(shortage)
         return shortage
 
-    def sockets(
-        self, purpose: str, deadline: Deadline, peers: Collection[int] | None = None, local: bool = True
-    ) -> dict[int, Link]:
-        rank, peers = self.roster.rank, self.peers if peers is None else peers
-        labels = {peer: f"{self.key}/{purpose}/{max(rank, peer)}/{min(rank, peer)}" for peer in peers}
+    def dial(self, peer: int, label: str, deadline: Deadline, local: bool = True) -> Link:
         connector = self.connector if local else self.connector.over_the_network()
+        with self.blaming(peer):
+            return connector.connect(self.cards[peer], switchboard.SERVICE, deadline, label=label)
+
+    def accept(self, peer: int, label: str, deadline: Deadline) -> Link:
+        while not (taken := self.switchboard.take(label, TICK_SECS)):
+            self.check([peer], deadline, self.obstacle([peer]))
+        return taken
+
+    def sockets(self, purpose: str, deadline: Deadline, peers: Collection[int], local: bool = True) -> dict[int, Link]:
+        rank = self.roster.rank
+        labels = {peer: f"{self.key}/{purpose}/{max(rank, peer)}/{min(rank, peer)}" for peer in peers}
         opened: dict[int, Link] = {}
         with contextlib.ExitStack() as failing:
             try:
                 for peer in sorted(peers):
                     if peer < rank:
-                        connector.scout(self.cards[peer:rank], deadline)
-                        with self._blaming(peer):
-                            sock = connector.connect(
-                                self.cards[peer], switchboard.SERVICE, deadline, label=labels[peer]
-                            )
-                        opened[peer] = failing.enter_context(sock)
+                        self.connector.scout((self.cards[each] for each in peers if peer <= each < rank), deadline)
+                        opened[peer] = failing.enter_context(self.dial(peer, labels[peer], deadline, local))
                     while peer not in opened:
                         if taken := self.switchboard.take(labels[peer], TICK_SECS):
                             opened[peer] = failing.enter_context(taken)
                         elif late := [one for one in labels.keys() - opened if not self.switchboard.has(labels[one])]:
-                            self.check(late, deadline, self.roster.refusal(TITLE))
+                            self.check(late, deadline, self.obstacle(late))
             except (OSError, Error) as error:
                 if isinstance(cause := self.explain(error), ResourceExhaustedError):
                     if purpose == "notices":
@@ -118,16 +130,19 @@ class Linker:
             failing.pop_all()
         return opened
 
-    def lanes(self, purpose: str, deadline: Deadline, arena: Arena | None = None) -> Lanes:
+    def lanes(self, purpose: str, deadline: Deadline, peers: Collection[int], arena: Arena | None = None) -> Lanes:
         lanes = Lanes()
         with contextlib.ExitStack() as cleanup, contextlib.ExitStack() as failing:
             failing.callback(lanes.close)
-            sockets = {peer: cleanup.enter_context(sock) for peer, sock in self.sockets(purpose, deadline).items()}
+            opened = self.sockets(purpose, deadline, peers)
+            sockets = {peer: cleanup.enter_context(sock) for peer, sock in opened.items()}
             neighbours = [peer for peer, sock in sockets.items() if sock.is_local]
+            # There is no telling how many more lanes will follow one that opens late.
+            sharers = len(neighbours) if self.title == TITLE else len(self.cards) - 1
             for peer in neighbours:  # everyone goes in rank order, so no two wait for each other
-                self._share(lanes, peer, sockets.pop(peer), len(neighbours), arena, deadline)
-            if self.connector.transport == "shm" and len(lanes.shared) < len(self.peers):
-                reasons = {peer: lanes.fallbacks.get(peer, "it did not connect from this host") for peer in self.peers}
+                self._share(lanes, peer, sockets.pop(peer), sharers, arena, deadline)
+            if self.connector.transport == "shm" and len(lanes.shared) < len(peers):
+                reasons = {peer: lanes.fallbacks.get(peer, "it did not connect from this host") for peer in peers}
                 peer = min(reasons.keys() - lanes.shared)
                 raise ConfigError(f"EAGERMESH_TRANSPORT is shm, but rank {peer} shares no memory: {reasons[peer]}")
             for peer, sock in self.sockets(f"{purpose}/fallback", deadline, lanes.fallbacks, local=False).items():
@@ -220,29 +235,29 @@ class Linker:
     ) -> None:
         rank = self.roster.rank
         objection = objection_of(f"rank {rank}", self.connector.transport)
-        await_peer: Callable[[], None] = partial(self._await_bytes, peer, sock, deadline)
-        with self._blaming(peer):
+        await_peer: Callable[[], None] = partial(self.await_bytes, peer, sock, deadline)
+        with self.blaming(peer):
             outcome = share(sock, rank < peer, neighbours, arena, objection, await_peer)
         if isinstance(outcome, str):
             lanes.fallbacks[peer] = outcome
         else:
             lanes.shared[peer], lanes.by_rank[peer], lanes.transports[peer] = outcome, outcome.lane, "shm"
 
-    def _await_bytes(self, peer: int, sock: Link, deadline: Deadline) -> None:
+    def await_bytes(self, peer: int, sock: Link, deadline: Deadline) -> None:
         poller = select.poll()
         poller.register(sock, select.POLLIN)
         while not poller.poll(TICK_SECS * 1000):
-            self.check([peer], deadline, self.roster.refusal(TITLE))
+            self.check([peer], deadline, self.obstacle([peer]))
 
     @contextlib.contextmanager
-    def _blaming(self, peer: int) -> Iterator[None]:
+    def blaming(self, peer: int) -> Iterator[None]:
         try:
             yield
         except (ConnectionError, TimeoutError) as error:
             if isinstance(error, DeadlineError) or (isinstance(error, PeerLostError) and error.ranks):
                 raise
             patience = Deadline(NOTICE_WAIT_SECS)  # the peer may have given up on account of another
-            while not (self.roster.endings or self.roster.stopped or patience.expired):
+            while not (self.obstacle([peer]) or patience.expired):
                 time.sleep(TICK_SECS)
-            lost = PeerLostError(f"{TITLE} failed: {self.roster.name([peer])} was lost: {error}", [peer])
-            raise self.roster.refusal(TITLE) or lost from error
+            lost = PeerLostError(f"{self.title} failed: {self.roster.name([peer])} was lost: {error}", [peer])
+            raise self.obstacle([peer]) or lost from error

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
+from eagermesh.collectives.state.late_links import LateLinks
 from eagermesh.collectives.state.layout import Layout
-from eagermesh.collectives.state.linker import Lanes
+from eagermesh.collectives.state.linker import Lanes, Linker
 from eagermesh.collectives.state.monitor import Monitor
 from eagermesh.collectives.state.roster import Ending, Roster
 from eagermesh.collectives.state.tensor_support import TensorSupport
@@ -32,6 +33,9 @@ class RankState:
     resources: contextlib.ExitStack  # releases all of the above
     form_part: PartFormer
     timeout: float  # of a call that states none
+    # These open a large group's further links.
+    linker: Linker | None = None
+    late_links: LateLinks | None = None
     hook: events.Hook = events.hook
 
     tensors: TensorSupport = field(default_factory=TensorSupport)
@@ -42,6 +46,10 @@ class RankState:
     # The channel sets this to read its engine's count of finished collectives.
     finished: Callable[[], int] = int
     _peers_are_told: bool = False
+
+    @property
+    def transports(self) -> dict[int, str]:
+        return dict(sorted((self.message_lanes.transports | self.lanes.transports).items()))
 
     def deadline(self, timeout: Any) -> Deadline:
         return Deadline(self.timeout if timeout is None else checked_seconds(timeout, "timeout"))

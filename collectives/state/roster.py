@@ -42,7 +42,7 @@ class Ending:
 
     @property
     def is_settled_death(self) -> bool:
-        return self.finished is None and time.monotonic() - self.heard > DEATH_GRACE_SECS
+        return self.death and self.finished is None and time.monotonic() - self.heard > DEATH_GRACE_SECS
 
     def notice(self, kind: str) -> dict[str, Any]:
         fields = ("error", "lost", "finished", "death", "failed", "voluntary")
@@ -68,9 +68,10 @@ class Roster:
     def tasks_of(self, ranks: Collection[int]) -> list[str]:
         return [self.tasks[rank] for rank in ranks]
 
-    def vanished(self, rank: int, reason: str) -> None:
+    def vanished(self, rank: int, reason: str, is_death: bool = True) -> None:
+        """Without `is_death`, it may have left in good order with nobody near to hear it."""
         if rank not in self.departures or rank in self.flushing:
-            self.departed(rank, self.death_of(rank, reason))
+            self.departed(rank, replace(self.death_of(rank, reason), death=is_death))
             self.flushing.discard(rank)
 
     def death_of(self, rank: int, reason: str) -> Ending:
@@ -103,7 +104,7 @@ class Roster:
 
         def blocks(rank: int, ending: Ending) -> bool:
             if ending.finished is None:
-                return rank in awaited or ending.is_settled_death
+                return rank in awaited or time.monotonic() - ending.heard > DEATH_GRACE_SECS
             return ending.finished < number
 
         if self.stopped:

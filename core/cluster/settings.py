@@ -64,6 +64,10 @@ def memory_limit(given: int | str | None) -> int | None:
     return checked_limit(text, "EAGERMESH_MEMORY_LIMIT") if text else None
 
 
+def mesh_ranks(default: int) -> int:
+    return whole_number(variable("EAGERMESH_MESH_RANKS") or default, "EAGERMESH_MESH_RANKS", 1, 1 << 20)
+
+
 def data_port() -> int:
     return whole_number(variable("EAGERMESH_DATA_PORT") or 0, "EAGERMESH_DATA_PORT", 0, 65535)
 

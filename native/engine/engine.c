@@ -257,10 +257,15 @@ static int allocate_tables(Engine *engine)
     if (!allocated)
         return PyErr_NoMemory(), -1;
     for (int rank = 0; rank < size; rank++) {
-        PyObject *lane = PyTuple_GET_ITEM(engine->lane_objects, rank);
-        if (rank != engine->rank && !Py_IS_TYPE(lane, &LaneType))
+        PyObject *lane = PyList_GET_ITEM(engine->lane_objects, rank);
+        if (rank == engine->rank)
+            continue;
+        if (Py_IS_TYPE(lane, &LaneType))
+            engine->lanes[rank] = (Lane *)lane;
+        else if (lane == Py_None && engine->on_unlinked != Py_None)
+            engine->unlinked++;
+        else
             return PyErr_Format(PyExc_TypeError, "rank %d has no lane", rank), -1;
-        engine->lanes[rank] = rank == engine->rank ? NULL : (Lane *)lane;
     }
     return 0;
 }
@@ -270,9 +275,9 @@ static PyObject *engine_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     int rank;
     unsigned int group;
     FileIdentity arena;
-    PyObject *lanes, *legs, *on_wait, *on_miss, *on_failure;
-    if (!PyArg_ParseTuple(args, "iIO!O!(KK)OOO", &rank, &group, &PyTuple_Type, &lanes, &PyTuple_Type, &legs,
-                          &arena.device, &arena.inode, &on_wait, &on_miss, &on_failure))
+    PyObject *lanes, *legs, *on_wait, *on_miss, *on_failure, *on_unlinked = Py_None;
+    if (!PyArg_ParseTuple(args, "iIO!O!(KK)OOO|O", &rank, &group, &PyTuple_Type, &lanes, &PyTuple_Type, &legs,
+                          &arena.device, &arena.inode, &on_wait, &on_miss, &on_failure, &on_unlinked))
         return NULL;
     if (rank < 0 || rank >= PyTuple_GET_SIZE(lanes))
         return PyErr_Format(PyExc_ValueError, "rank %d is not in the group", rank);
@@ -283,11 +288,12 @@ static PyObject *engine_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     engine->size = PyTuple_GET_SIZE(lanes);
     engine->group = group;
     engine->arena = arena;
-    engine->lane_objects = Py_NewRef(lanes);
+    engine->lane_objects = PySequence_List(lanes);
     engine->on_wait = Py_NewRef(on_wait);
     engine->on_miss = Py_NewRef(on_miss);
     engine->on_failure = Py_NewRef(on_failure);
-    if (allocate_tables(engine) < 0 || read_legs(engine, legs) < 0)
+    engine->on_unlinked = Py_NewRef(on_unlinked);
+    if (!engine->lane_objects || allocate_tables(engine) < 0 || read_legs(engine, legs) < 0)
         Py_CLEAR(engine);
     return (PyObject *)engine;
 }
@@ -298,6 +304,7 @@ static int engine_traverse(Engine *engine, visitproc visit, void *arg)
     Py_VISIT(engine->on_wait);
     Py_VISIT(engine->on_miss);
     Py_VISIT(engine->on_failure);
+    Py_VISIT(engine->on_unlinked);
     return 0;
 }
 
@@ -318,6 +325,7 @@ static void engine_dealloc(Engine *engine)
     Py_XDECREF(engine->on_wait);
     Py_XDECREF(engine->on_miss);
     Py_XDECREF(engine->on_failure);
+    Py_XDECREF(engine->on_unlinked);
     Py_TYPE(engine)->tp_free(engine);
 }
 

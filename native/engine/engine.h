@@ -53,11 +53,12 @@ typedef struct {
     int rank, size;
     uint32_t group;
     PyObject *lane_objects;
-    Lane **lanes; /* by rank, with NULL for this one */
+    Lane **lanes; /* by rank, with NULL for this one, and for those of a large group that no plan has needed */
+    int unlinked; /* how many of the latter there are */
     Leg *legs;
     int leg_count;
     FileIdentity arena; /* of this rank's shared arrays */
-    PyObject *on_wait, *on_miss, *on_failure;
+    PyObject *on_wait, *on_miss, *on_failure, *on_unlinked;
 
     Buffer *records, spare, scratch, staging, workspace;
     Statement *statements; /* where ranks swap bundles: what each said, within this rank's record */
@@ -118,6 +119,9 @@ bool wait_for(Engine *engine, Stall *stall, int need_count);
 bool lose(Engine *engine, int rank);
 Outcome perform(Engine *engine, Call *call, PyObject *timeout, bool continues);
 PyObject *list_records(Engine *engine);
+
+/* linking.c */
+bool link_peers(Engine *engine, const Plan *plan);
 
 /* opening.c */
 Outcome open_call(Engine *engine);

@@ -163,7 +163,7 @@ static int read_leg(Engine *engine, Leg *leg, PyObject *description, int *known,
     if (!(leg->ranks = PyMem_Calloc(leg->count + 1, sizeof(int))) ||
         (begins_bundles && !(engine->statements = PyMem_Calloc(engine->size, sizeof(Statement)))))
         return PyErr_NoMemory(), -1;
-    bool sound = leg->peer >= 0 && leg->peer < engine->size && leg->peer != engine->rank;
+    bool sound = leg->peer >= 0 && leg->peer < engine->size && engine->lanes[leg->peer];
     if (sound && engine->statements) { /* a round receives at most one bundle, in its last leg */
         sound = !leg->count && (sends || ends_round);
         leg->ranks[0] = sends ? engine->rank : leg->peer;

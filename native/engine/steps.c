@@ -308,7 +308,7 @@ bool run_plan(Engine *engine)
     const Outline *outline = &plan->outline;
     const Step *loop_start = plan->steps + outline->loop_start, *loop_stop = plan->steps + outline->loop_stop;
     engine->shift = 0;
-    if (direct && !map_shared_arrays(engine))
+    if ((engine->unlinked && !link_peers(engine, plan)) || (direct && !map_shared_arrays(engine)))
         return false;
     if (!reserve(engine, &engine->scratch, outline->scratch_bytes) ||
         !reserve(engine, &engine->workspace, plan->widest * (sizeof(Spot) + sizeof(Operand) + sizeof(char *))) ||

@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import Any
 
 import grpc
 
+from eagermesh.collectives.generations.canvass import Canvass
 from eagermesh.collectives.generations.succession import Election
-from eagermesh.collectives.state.election import Proposal, Stance
+from eagermesh.collectives.state.election import Proposal, Stance, Voter
 from eagermesh.collectives.state.member import Member
 from eagermesh.core.concurrency.deadline import Deadline
 from eagermesh.core.concurrency.waits import Wait, retry_pauses
@@ -19,6 +21,7 @@ from eagermesh.server.rpc import channels, event_loop
 from eagermesh.server.rpc.admission import RpcContext
 
 TICK_SECS = 0.02  # for what the group's own thread observes; a stance is acted on at once
+LARGE_TICK_SECS = 0.1  # a large group's monitor says when it has news
 
 
 class ElectionService(coordination_pb2_grpc.ElectionServicer):
@@ -73,27 +76,39 @@ class ElectionService(coordination_pb2_grpc.ElectionServicer):
     async def _hold(self, election: Election, force: bool, observe: Callable[[], None], deadline: Deadline) -> Proposal:
         voter, news = election.voter, asyncio.Event()
         voter.enter(force)
-        peers = [rank for rank in range(voter.size) if rank != voter.rank]
-        tasks = [asyncio.create_task(self._follow(election, rank, news)) for rank in peers]
+        canvass = Canvass(voter, election.is_large, election.monitor, lambda rank: self.is_dead(election.members[rank]))
+        canvass.listen(partial(self._wake, news))
+        tasks: dict[int, asyncio.Task[None]] = {}
         if self.launcher:
-            tasks.append(asyncio.create_task(self._ask_launcher(self.launcher)))
+            tasks[voter.rank] = asyncio.create_task(self._ask_launcher(self.launcher, voter))
         patience = Deadline(self._heartbeat_timeout)  # for a proof of death to come, or a partition to heal
         try:
             while True:
                 news.clear()
+                canvass.hear()
                 observe()
                 voter.step()
                 self._show(election)
                 if voter.stance.decided:
                     return voter.stance.decided
+                canvass.tell()
+                canvass.widen()
+                for rank in canvass.followed - tasks.keys():
+                    tasks[rank] = asyncio.create_task(self._follow(election, rank, news))
                 if voter.stance.able:
                     patience = Deadline(self._heartbeat_timeout)
-                _check(election, deadline, patience)
-                await _wait(news, TICK_SECS)
+                _check(election, canvass, deadline, patience)
+                await _wait(news, LARGE_TICK_SECS if election.is_large else TICK_SECS)
         finally:
+            canvass.listen(lambda: None)
             voter.withdraw()
             self._show(election)
-            await event_loop.cancel(*tasks)
+            canvass.tell()
+            await event_loop.cancel(*tasks.values())
+
+    def _wake(self, news: asyncio.Event) -> None:
+        with contextlib.suppress(RuntimeError):  # the server has stopped, and its loop with it
+            self._loop.call_soon_threadsafe(news.set)
 
     def _show(self, election: Election) -> None:
         if self._stances.get(election.key) != election.voter.stance:
@@ -123,9 +138,11 @@ class ElectionService(coordination_pb2_grpc.ElectionServicer):
             news.set()
             await asyncio.sleep(next(pauses))
 
-    async def _ask_launcher(self, address: str) -> None:
+    async def _ask_launcher(self, address: str, voter: Voter) -> None:
         for pause in retry_pauses():
             await asyncio.sleep(max(pause, 5 * TICK_SECS))  # most elections are over sooner
+            if voter.unreachable <= voter.dead:
+                continue
             with contextlib.suppress(grpc.RpcError, OSError, Error):
                 async with self._channel(address) as (channel, metadata):
                     stub: Any = coordination_pb2_grpc.CoordinationStub(channel)
@@ -142,30 +159,33 @@ async def _wait(event: asyncio.Event, seconds: float | None) -> None:
             await event.wait()
 
 
-def _check(election: Election, deadline: Deadline, patience: Deadline) -> None:
+def _check(election: Election, canvass: Canvass, deadline: Deadline, patience: Deadline) -> None:
     voter = election.voter
     if not voter.stance.able and (deadline.expired or patience.expired):
         raise PeerLostError(
-            f"shrink failed on rank {voter.rank}, {_describe(election)}; call shrink() again or rejoin(), or pass "
-            "force=True if you know that the others have stopped",
+            f"shrink failed on rank {voter.rank}, {_describe(election, canvass)}; call shrink() again or rejoin(), "
+            "or pass force=True if you know that the others have stopped",
             _outsiders(election),
         )
     if deadline.expired:
         raise DeadlineError(
-            f"shrink timed out on rank {voter.rank} after {deadline.seconds:g} s, {_describe(election)}; "
+            f"shrink timed out on rank {voter.rank} after {deadline.seconds:g} s, {_describe(election, canvass)}; "
             "call it on every survivor, or pass timeout= to wait longer"
         )
-    Wait("shrink", lambda: f"the survivors to agree, {_describe(election)}", deadline, rank=voter.rank).log_if_due()
+    Wait(
+        "shrink", lambda: f"the survivors to agree, {_describe(election, canvass)}", deadline, rank=voter.rank
+    ).log_if_due()
 
 
 def _outsiders(election: Election) -> list[int]:
     return sorted(set(range(election.voter.size)) - set(election.voter.team()) - election.voter.dead)
 
 
-def _describe(election: Election) -> str:
+def _describe(election: Election, canvass: Canvass) -> str:
     voter = election.voter
     if voter.stance.able:
-        return f"waiting for {election.name(voter.awaited)} to call it" if voter.awaited else "while the ranks voted"
+        absent = canvass.absent
+        return f"waiting for {election.name(absent)} to call it" if absent else "while the ranks voted"
     if len(voter.team()) >= voter.majority:
         return f"outnumbered by {voter.least_team} tasks that an earlier shrink left out, which may be carrying on"
     return (

@@ -96,13 +96,14 @@ class StatusService(status_pb2_grpc.StatusServicer):
             collectives_begun=participant.channel.begun,
             ended=as_utf8(ending.message) if ending else None,
         )
-        for rank, transport in sorted(state.lanes.transports.items()):
+        transports = state.transports
+        for rank in sorted(state.layout.topology.peers_of(roster.rank)):
             departure = roster.departures.get(rank)
             group.peers.add(
                 rank=rank,
                 task=roster.tasks[rank],
                 address=self._mesh.members[roster][rank].card.address,
-                transport=transport,
+                transport=transports.get(rank, "no link"),
                 gone=as_utf8(departure.message) if departure else None,
             )
         return group

@@ -5,7 +5,7 @@ one that brought it. Links keep order, so a notice never overtakes one that its 
 """
 
 import struct
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ MARK = (
     1 << 31
 )  # a plain note, which a rank sends if it fails before its relay has started, begins with its length alone
 LONGEST_BODY = 1 << 24
+_LENGTH = struct.Struct("<I")
 
 
 class Frame(NamedTuple):
@@ -28,6 +29,24 @@ class Frame(NamedTuple):
 
     def encode(self) -> bytes:
         return HEADER.pack(MARK | len(self.body), *self[:4]) + self.body
+
+
+def take_frames(received: bytearray, size: int) -> Iterator[Frame | bytes]:
+    """Removes the whole frames, and the bodies of plain notes. Raises ValueError at one that is malformed."""
+    while len(received) >= _LENGTH.size:
+        (marked,) = _LENGTH.unpack_from(received)
+        length, head = marked & ~MARK, HEADER.size if marked & MARK else _LENGTH.size
+        if length > LONGEST_BODY:
+            raise ValueError("a frame is too long")
+        if len(received) < head + length:
+            return
+        taken: Frame | bytes = bytes(received[head : head + length])
+        if marked & MARK:
+            taken = Frame._make((*HEADER.unpack_from(received)[1:], taken))
+            if max(taken.origin, taken.subject) >= size or taken.framing >= len(Framing):
+                raise ValueError("a frame's header is malformed")
+        del received[: head + length]
+        yield taken
 
 
 @dataclass

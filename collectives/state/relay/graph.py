@@ -16,6 +16,11 @@ def next_in_ring(size: int, rank: int, gone: Container[int]) -> int:
     return next((peer for peer in following if peer not in gone), rank)
 
 
+def is_between(first: int, rank: int, last: int, size: int) -> bool:
+    """Going up the ring, which is all the way round if the two ends are the same rank."""
+    return 0 < (rank - first) % size < ((last - first) % size or size)
+
+
 def parent_of(rank: int) -> int:
     """In the tree up which a forming group gathers its layout. Rank 0 is the root."""
     return rank & (rank - 1)
