@@ -29,6 +29,7 @@ TINY = Limits(
 )
 # And with these, every group has a large one's opening, plans and links.
 TINY_AND_LARGE = dataclasses.replace(TINY, mesh_ranks=1)
+LARGE = Limits(mesh_ranks=1)
 
 
 class Unwatched:
