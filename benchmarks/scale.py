@@ -2,8 +2,9 @@
 
 python -m benchmarks.scale [ranks ...]
 
-The ranks use TCP, and split into two subgroups. CPU time is the whole process's, in every thread, and includes what it
-spends while it waits. No rank begins until all have imported the package.
+The ranks use TCP. Descriptors are counted while they are split into two subgroups. `init` includes starting the task's
+server, whereas `split` only forms another group of all the ranks. CPU time is the whole process's, in every thread, and
+includes what it spends while it waits. No rank begins until all have imported the package.
 """
 
 import fcntl
@@ -21,6 +22,7 @@ from pathlib import Path
 import numpy as np
 
 import eagermesh as em
+import eagermesh.client.contexts.connecting
 import eagermesh.client.joining.join  # so that importing does not count as forming
 from benchmarks.jobs import output_of
 
@@ -67,9 +69,12 @@ def _be_rank(folder: Path) -> None:
     figures["init"] = (time.process_time() - began) * 1000
 
     began = time.process_time()
-    with world.split(world.rank % 2) as half:
+    with world.split(0):
         world.barrier()
         figures["split"] = (time.process_time() - began) * 1000
+        world.barrier()
+
+    with world.split(world.rank % 2) as half:
         for group in (world, half):
             for length in (1, 1 << 18):
                 if group.all_reduce(np.ones(length))[-1] != group.size:

@@ -59,6 +59,10 @@ class Mesh:
         """Those that are open. Any thread may ask."""
         return [group for each in self._groups.copy() if (group := each()) and not group.participant.closed]
 
+    @property
+    def mesh_ranks(self) -> int:
+        return self._limits.mesh_ranks
+
     def form_group(
         self,
         key: str,
@@ -179,7 +183,8 @@ class Mesh:
             held = resources.pop_all()
         state = RankState(linker.key, roster, monitor, layout, lanes, message_lanes, arena, held, form_part, timeout)
         if is_large:
-            state.linker = replace(linker, on_shortage=lambda error: None)  # the group can now tell its own peers
+            # The group can now tell its own peers of a shortage.
+            state.linker = replace(linker, on_shortage=lambda error: None, watch=monitor.watch_awaited)
             state.late_links = LateLinks(state.linker, monitor, message_lanes)
             held.callback(state.late_links.close)
         return state

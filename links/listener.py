@@ -72,8 +72,12 @@ class Listener:
             if self._closed:
                 link.close()
                 raise AbortedError("this task has stopped")
+            try:
+                thread.start()
+            except RuntimeError:  # a large group's peers may dial while this process is exiting
+                link.close()
+                raise AbortedError("this task can start no thread") from None
             self._serving[link] = thread
-            thread.start()
 
     def close(self) -> None:
         if self._closed:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#eagermesh/protos/coordination.proto\x12\x0c\x65\x61germesh.v1\"\x84\x01\n\x0b\x44\x65scription\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x37\n\x07\x63luster\x18\x02 \x03(\x0b\x32&.eagermesh.v1.Description.ClusterEntry\x1a.\n\x0c\x43lusterEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"?\n\x04\x43\x61rd\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x11\n\tdata_port\x18\x02 \x01(\r\x12\x13\n\x0bincarnation\x18\x03 \x01(\t\"\x81\x01\n\x0bJoinRequest\x12.\n\x0b\x64\x65scription\x18\x01 \x01(\x0b\x32\x19.eagermesh.v1.Description\x12 \n\x04\x63\x61rd\x18\x02 \x01(\x0b\x32\x12.eagermesh.v1.Card\x12 \n\x04past\x18\x03 \x01(\x0b\x32\x12.eagermesh.v1.Past\"U\n\x04Past\x12\x0c\n\x04held\x18\x01 \x01(\x12\x12\x10\n\x08\x61\x64mitted\x18\x02 \x01(\x12\x12\x0b\n\x03new\x18\x03 \x01(\x08\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\t\"x\n\tJoinReply\x12\x11\n\x07missing\x18\x01 \x01(\tH\x00\x12&\n\x06roster\x18\x02 \x01(\x0b\x32\x14.eagermesh.v1.RosterH\x00\x12(\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x15.eagermesh.v1.FailureH\x00\x42\x06\n\x04news\"[\n\x06Roster\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05\x63\x61rds\x18\x02 \x03(\x0b\x32\x12.eagermesh.v1.Card\x12!\n\x05pasts\x18\x03 \x03(\x0b\x32\x12.eagermesh.v1.Past\"(\n\x07\x46\x61ilure\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\"\n\x0c\x43ompareReply\x12\x12\n\ndifference\x18\x01 \x01(\t\"\x11\n\x0fListDeadRequest\"%\n\rListDeadReply\x12\x14\n\x0cincarnations\x18\x01 \x03(\t\"\x14\n\x12ListWaitingRequest\"!\n\x10ListWaitingReply\x12\r\n\x05tasks\x18\x01 \x03(\t\"C\n\rFollowRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x10\n\x08stranded\x18\x03 \x01(\x08\"\xcb\x01\n\x06Stance\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\x0c\n\x04\x61\x62le\x18\x02 \x01(\x08\x12\x12\n\x05\x62\x61\x63ks\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x0bunreachable\x18\x04 \x03(\r\x12\x0c\n\x04\x64\x65\x61\x64\x18\x05 \x03(\r\x12\x10\n\x08promised\x18\x06 \x03(\x04\x12(\n\x08\x61\x63\x63\x65pted\x18\x07 \x01(\x0b\x32\x16.eagermesh.v1.Proposal\x12\'\n\x07\x64\x65\x63ided\x18\x08 \x01(\x0b\x32\x16.eagermesh.v1.ProposalB\x08\n\x06_backs\"I\n\x08Proposal\x12\x0e\n\x06\x62\x61llot\x18\x01 \x03(\x04\x12\r\n\x05ranks\x18\x02 \x03(\r\x12\x0e\n\x06voters\x18\x03 \x03(\r\x12\x0e\n\x06\x61\x62sent\x18\x04 \x03(\r2\xa7\x02\n\x0c\x43oordination\x12<\n\x04Join\x12\x19.eagermesh.v1.JoinRequest\x1a\x17.eagermesh.v1.JoinReply0\x01\x12@\n\x07\x43ompare\x12\x19.eagermesh.v1.Description\x1a\x1a.eagermesh.v1.CompareReply\x12\x46\n\x08ListDead\x12\x1d.eagermesh.v1.ListDeadRequest\x1a\x1b.eagermesh.v1.ListDeadReply\x12O\n\x0bListWaiting\x12 .eagermesh.v1.ListWaitingRequest\x1a\x1e.eagermesh.v1.ListWaitingReply2I\n\x08\x45lection\x12=\n\x06\x46ollow\x12\x1b.eagermesh.v1.FollowRequest\x1a\x14.eagermesh.v1.Stance0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#eagermesh/protos/coordination.proto\x12\x0c\x65\x61germesh.v1\"\x84\x01\n\x0b\x44\x65scription\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x37\n\x07\x63luster\x18\x02 \x03(\x0b\x32&.eagermesh.v1.Description.ClusterEntry\x1a.\n\x0c\x43lusterEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"?\n\x04\x43\x61rd\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x11\n\tdata_port\x18\x02 \x01(\r\x12\x13\n\x0bincarnation\x18\x03 \x01(\t\"\x81\x01\n\x0bJoinRequest\x12.\n\x0b\x64\x65scription\x18\x01 \x01(\x0b\x32\x19.eagermesh.v1.Description\x12 \n\x04\x63\x61rd\x18\x02 \x01(\x0b\x32\x12.eagermesh.v1.Card\x12 \n\x04past\x18\x03 \x01(\x0b\x32\x12.eagermesh.v1.Past\"i\n\x04Past\x12\x0c\n\x04held\x18\x01 \x01(\x12\x12\x10\n\x08\x61\x64mitted\x18\x02 \x01(\x12\x12\x0b\n\x03new\x18\x03 \x01(\x08\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\t\x12\x12\n\nmesh_ranks\x18\x06 \x01(\r\"x\n\tJoinReply\x12\x11\n\x07missing\x18\x01 \x01(\tH\x00\x12&\n\x06roster\x18\x02 \x01(\x0b\x32\x14.eagermesh.v1.RosterH\x00\x12(\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x15.eagermesh.v1.FailureH\x00\x42\x06\n\x04news\"[\n\x06Roster\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05\x63\x61rds\x18\x02 \x03(\x0b\x32\x12.eagermesh.v1.Card\x12!\n\x05pasts\x18\x03 \x03(\x0b\x32\x12.eagermesh.v1.Past\"(\n\x07\x46\x61ilure\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\"\n\x0c\x43ompareReply\x12\x12\n\ndifference\x18\x01 \x01(\t\"\x11\n\x0fListDeadRequest\"%\n\rListDeadReply\x12\x14\n\x0cincarnations\x18\x01 \x03(\t\"\x14\n\x12ListWaitingRequest\"!\n\x10ListWaitingReply\x12\r\n\x05tasks\x18\x01 \x03(\t\"C\n\rFollowRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x10\n\x08stranded\x18\x03 \x01(\x08\"\xcb\x01\n\x06Stance\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\x0c\n\x04\x61\x62le\x18\x02 \x01(\x08\x12\x12\n\x05\x62\x61\x63ks\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x0bunreachable\x18\x04 \x03(\r\x12\x0c\n\x04\x64\x65\x61\x64\x18\x05 \x03(\r\x12\x10\n\x08promised\x18\x06 \x03(\x04\x12(\n\x08\x61\x63\x63\x65pted\x18\x07 \x01(\x0b\x32\x16.eagermesh.v1.Proposal\x12\'\n\x07\x64\x65\x63ided\x18\x08 \x01(\x0b\x32\x16.eagermesh.v1.ProposalB\x08\n\x06_backs\"I\n\x08Proposal\x12\x0e\n\x06\x62\x61llot\x18\x01 \x03(\x04\x12\r\n\x05ranks\x18\x02 \x03(\r\x12\x0e\n\x06voters\x18\x03 \x03(\r\x12\x0e\n\x06\x61\x62sent\x18\x04 \x03(\r2\xa7\x02\n\x0c\x43oordination\x12<\n\x04Join\x12\x19.eagermesh.v1.JoinRequest\x1a\x17.eagermesh.v1.JoinReply0\x01\x12@\n\x07\x43ompare\x12\x19.eagermesh.v1.Description\x1a\x1a.eagermesh.v1.CompareReply\x12\x46\n\x08ListDead\x12\x1d.eagermesh.v1.ListDeadRequest\x1a\x1b.eagermesh.v1.ListDeadReply\x12O\n\x0bListWaiting\x12 .eagermesh.v1.ListWaitingRequest\x1a\x1e.eagermesh.v1.ListWaitingReply2I\n\x08\x45lection\x12=\n\x06\x46ollow\x12\x1b.eagermesh.v1.FollowRequest\x1a\x14.eagermesh.v1.Stance0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,31 +42,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_JOINREQUEST']._serialized_start=254
   _globals['_JOINREQUEST']._serialized_end=383
   _globals['_PAST']._serialized_start=385
-  _globals['_PAST']._serialized_end=470
-  _globals['_JOINREPLY']._serialized_start=472
-  _globals['_JOINREPLY']._serialized_end=592
-  _globals['_ROSTER']._serialized_start=594
-  _globals['_ROSTER']._serialized_end=685
-  _globals['_FAILURE']._serialized_start=687
-  _globals['_FAILURE']._serialized_end=727
-  _globals['_COMPAREREPLY']._serialized_start=729
-  _globals['_COMPAREREPLY']._serialized_end=763
-  _globals['_LISTDEADREQUEST']._serialized_start=765
-  _globals['_LISTDEADREQUEST']._serialized_end=782
-  _globals['_LISTDEADREPLY']._serialized_start=784
-  _globals['_LISTDEADREPLY']._serialized_end=821
-  _globals['_LISTWAITINGREQUEST']._serialized_start=823
-  _globals['_LISTWAITINGREQUEST']._serialized_end=843
-  _globals['_LISTWAITINGREPLY']._serialized_start=845
-  _globals['_LISTWAITINGREPLY']._serialized_end=878
-  _globals['_FOLLOWREQUEST']._serialized_start=880
-  _globals['_FOLLOWREQUEST']._serialized_end=947
-  _globals['_STANCE']._serialized_start=950
-  _globals['_STANCE']._serialized_end=1153
-  _globals['_PROPOSAL']._serialized_start=1155
-  _globals['_PROPOSAL']._serialized_end=1228
-  _globals['_COORDINATION']._serialized_start=1231
-  _globals['_COORDINATION']._serialized_end=1526
-  _globals['_ELECTION']._serialized_start=1528
-  _globals['_ELECTION']._serialized_end=1601
+  _globals['_PAST']._serialized_end=490
+  _globals['_JOINREPLY']._serialized_start=492
+  _globals['_JOINREPLY']._serialized_end=612
+  _globals['_ROSTER']._serialized_start=614
+  _globals['_ROSTER']._serialized_end=705
+  _globals['_FAILURE']._serialized_start=707
+  _globals['_FAILURE']._serialized_end=747
+  _globals['_COMPAREREPLY']._serialized_start=749
+  _globals['_COMPAREREPLY']._serialized_end=783
+  _globals['_LISTDEADREQUEST']._serialized_start=785
+  _globals['_LISTDEADREQUEST']._serialized_end=802
+  _globals['_LISTDEADREPLY']._serialized_start=804
+  _globals['_LISTDEADREPLY']._serialized_end=841
+  _globals['_LISTWAITINGREQUEST']._serialized_start=843
+  _globals['_LISTWAITINGREQUEST']._serialized_end=863
+  _globals['_LISTWAITINGREPLY']._serialized_start=865
+  _globals['_LISTWAITINGREPLY']._serialized_end=898
+  _globals['_FOLLOWREQUEST']._serialized_start=900
+  _globals['_FOLLOWREQUEST']._serialized_end=967
+  _globals['_STANCE']._serialized_start=970
+  _globals['_STANCE']._serialized_end=1173
+  _globals['_PROPOSAL']._serialized_start=1175
+  _globals['_PROPOSAL']._serialized_end=1248
+  _globals['_COORDINATION']._serialized_start=1251
+  _globals['_COORDINATION']._serialized_end=1546
+  _globals['_ELECTION']._serialized_start=1548
+  _globals['_ELECTION']._serialized_end=1621
 # @@protoc_insertion_point(module_scope)

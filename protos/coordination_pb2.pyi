@@ -110,6 +110,7 @@ class Past(google.protobuf.message.Message):
     NEW_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
     FINGERPRINT_FIELD_NUMBER: builtins.int
+    MESH_RANKS_FIELD_NUMBER: builtins.int
     held: builtins.int
     """The last generation that formed on it, and the last that it had a place in; -1 for none."""
     admitted: builtins.int
@@ -118,6 +119,8 @@ class Past(google.protobuf.message.Message):
     pid: builtins.int
     """Its process, which a peer that sees the same fingerprint under that pid can watch."""
     fingerprint: builtins.str
+    mesh_ranks: builtins.int
+    """Its EAGERMESH_MESH_RANKS, in which all tasks must agree."""
     def __init__(
         self,
         *,
@@ -126,8 +129,9 @@ class Past(google.protobuf.message.Message):
         new: builtins.bool = ...,
         pid: builtins.int = ...,
         fingerprint: builtins.str = ...,
+        mesh_ranks: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["admitted", b"admitted", "fingerprint", b"fingerprint", "held", b"held", "new", b"new", "pid", b"pid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["admitted", b"admitted", "fingerprint", b"fingerprint", "held", b"held", "mesh_ranks", b"mesh_ranks", "new", b"new", "pid", b"pid"]) -> None: ...
 
 global___Past = Past
 

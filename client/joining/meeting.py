@@ -10,7 +10,7 @@ import grpc
 
 from eagermesh.collectives.generations.history import History, admit
 from eagermesh.collectives.generations.succession import JoinResult
-from eagermesh.collectives.state.member import Member, fingerprint
+from eagermesh.collectives.state.member import Member, are_neighbours, fingerprint
 from eagermesh.core.cluster.addresses import split_address
 from eagermesh.core.concurrency.deadline import Deadline
 from eagermesh.core.concurrency.waits import Wait, retry_pauses
@@ -36,7 +36,12 @@ class Meeting:
         self._server = server
         self._description = pb.Description(task=server.task, cluster=cluster)
         self._tasks = tasks  # of the group, in rank order
-        self._past = pb.Past(**history._asdict(), pid=os.getpid(), fingerprint=fingerprint(os.getpid()))
+        self._past = pb.Past(
+            **history._asdict(),
+            pid=os.getpid(),
+            fingerprint=fingerprint(os.getpid()),
+            mesh_ranks=server.mesh.mesh_ranks,
+        )
         self._deadline = deadline
         self._awaited = "the other tasks"
         self._objection: ConfigError | None = None
@@ -79,12 +84,22 @@ class Meeting:
         finally:
             self._server.coordination.compare = None
             await event_loop.cancel(asking)
+        self._require_same_links(roster)
         members = [
-            Member(task, Card(card.address, card.data_port, card.incarnation), _visible_pid(past))
+            Member(task, Card(card.address, card.data_port, card.incarnation), _visible_pid(past, self._past))
             for task, card, past in zip(self._tasks, roster.cards, roster.pasts, strict=True)
         ]
         histories = admit([History(past.held, past.admitted, past.new) for past in roster.pasts])
         return JoinResult(roster.key, members, self._tasks.index(self._server.task), histories)
+
+    def _require_same_links(self, roster: pb.Roster) -> None:
+        first = roster.pasts[0].mesh_ranks
+        for task, past in zip(self._tasks, roster.pasts, strict=True):
+            if past.mesh_ranks != first:
+                raise ConfigError(
+                    f"EAGERMESH_MESH_RANKS is {first} for {self._tasks[0]} but {past.mesh_ranks} for {task}; "
+                    "make them equal"
+                )
 
     def _check(self) -> None:
         task, deadline = self._server.task, self._deadline
@@ -177,8 +192,12 @@ def list_waiting(server: Server, address: str, deadline: Deadline) -> list[str]:
     return event_loop.run(server.loop, ask)
 
 
-def _visible_pid(past: pb.Past) -> int | None:
-    return past.pid if past.fingerprint and past.fingerprint == fingerprint(past.pid) else None
+def _visible_pid(past: pb.Past, own: pb.Past) -> int | None:
+    return (
+        past.pid
+        if are_neighbours(past.fingerprint, own.fingerprint) and past.fingerprint == fingerprint(past.pid)
+        else None
+    )
 
 
 def _excuse(error: grpc.RpcError | OSError, task: str, address: str) -> str:

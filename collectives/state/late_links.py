@@ -76,10 +76,13 @@ class LateLinks:
 
     def _spawn(self, work: Callable[..., None], *arguments: object) -> None:
         thread = threading.Thread(target=work, args=arguments, name="eagermesh-link", daemon=True)
-        with self._lock:
-            if not self._is_closed:
-                thread.start()
-                self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        try:
+            with self._lock:
+                if not self._is_closed:
+                    thread.start()
+                    self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        except RuntimeError:  # a process that is exiting starts no thread
+            work(*arguments)
 
     def _answer(self, label: str) -> None:
         """On the thread of a link that has just come."""

@@ -16,7 +16,7 @@ from eagermesh.core.concurrency.waits import Wait
 from eagermesh.core.errors import ConfigError, DeadlineError, Error, PeerLostError, ResourceExhaustedError
 from eagermesh.core.system import descriptors
 from eagermesh.core.telemetry import metrics
-from eagermesh.links import switchboard
+from eagermesh.links import handshake, switchboard
 from eagermesh.links.arena import Arena
 from eagermesh.links.connector import Connector
 from eagermesh.links.lanes import Lane, socket_lane
@@ -73,6 +73,8 @@ class Linker:
     peers: Collection[int]  # those that it watches, and to which its notices go
     obstacle: Callable[[Collection[int]], Error | None]  # why it is no use to wait for these ranks
     title: str = TITLE
+    # Once the group has formed. It starts to watch peers, which are then dialled for as long as they live.
+    watch: Callable[[Collection[int]], None] | None = None
 
     def check(self, awaited: Collection[int], deadline: Deadline, error: Error | None) -> None:
         """Called while waiting for peers."""
@@ -95,7 +97,15 @@ class Linker:
     def dial(self, peer: int, label: str, deadline: Deadline, local: bool = True) -> Link:
         connector = self.connector if local else self.connector.over_the_network()
         with self.blaming(peer):
-            return connector.connect(self.cards[peer], switchboard.SERVICE, deadline, label=label)
+            while True:
+                attempt = Deadline(handshake.HANDSHAKE_SECS)
+                try:
+                    return connector.connect(self.cards[peer], switchboard.SERVICE, deadline, label=label)
+                except PeerLostError:
+                    # A handshake also times out if either program keeps the GIL for that long.
+                    if not (self.watch and attempt.expired) or self.obstacle([peer]):
+                        raise
+                    self.watch([peer])
 
     def accept(self, peer: int, label: str, deadline: Deadline) -> Link:
         while not (taken := self.switchboard.take(label, TICK_SECS)):
@@ -138,7 +148,7 @@ class Linker:
             sockets = {peer: cleanup.enter_context(sock) for peer, sock in opened.items()}
             neighbours = [peer for peer, sock in sockets.items() if sock.is_local]
             # There is no telling how many more lanes will follow one that opens late.
-            sharers = len(neighbours) if self.title == TITLE else len(self.cards) - 1
+            sharers = len(self.cards) - 1 if self.watch else len(neighbours)
             for peer in neighbours:  # everyone goes in rank order, so no two wait for each other
                 self._share(lanes, peer, sockets.pop(peer), sharers, arena, deadline)
             if self.connector.transport == "shm" and len(lanes.shared) < len(peers):

@@ -49,3 +49,8 @@ def fingerprint(pid: int) -> str:
         return f"{boot} {os.readlink('/proc/self/ns/pid')} {pid} {started}"
     except OSError:
         return ""
+
+
+def are_neighbours(first: str, second: str) -> bool:
+    """Whether two fingerprints are of one machine and pid namespace, which takes no system call to tell."""
+    return bool(first) and first.split()[:2] == second.split()[:2]

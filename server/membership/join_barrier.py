@@ -56,6 +56,7 @@ class JoinBarrier:
         self.holders: dict[str, str] = {}  # the incarnation that last came as each task
         self.dead: list[str] = []  # incarnations, on the launcher's word
         self._waiting: dict[str, Arrival] = {}
+        self._absent: list[str] | None = None  # None after any change to those that wait
         self._undelivered: set[Arrival] = set()
         self._failure: pb.JoinReply | None = None
 
@@ -79,10 +80,12 @@ class JoinBarrier:
         self._undelivered.discard(arrival)
         if self._waiting.get(arrival.task) is arrival:
             del self._waiting[arrival.task]
+            self._absent = None
 
     def fail(self, error: Error) -> None:
         """Tells those who are here, and any who come later."""
         self._failure = self._failure or failure(error)
+        self._absent = None
         while self._waiting:
             self._waiting.popitem()[1].outcome.set_result(self._failure)
 
@@ -99,7 +102,9 @@ class JoinBarrier:
             await asyncio.sleep(0.005)
 
     def missing(self) -> str:
-        absent = [task for task in self.tasks if task not in self._waiting]
+        """Every task that waits asks this several times a second, so the list is made once for them all."""
+        if (absent := self._absent) is None:
+            absent = self._absent = [task for task in self.tasks if task not in self._waiting]
         named = [self._describe(task) for task in absent[:MOST_TASKS_NAMED]]
         return ", ".join(named) + (f" and {len(absent) - len(named)} more" if len(absent) > len(named) else "")
 
@@ -112,7 +117,7 @@ class JoinBarrier:
         if rival := self._waiting.get(arrival.task):
             message = f"the process at {arrival.card.address} also claims to be {arrival.task}; give each its own rank"
             rival.outcome.set_result(failure(ConfigError(message)))
-        self._waiting[arrival.task] = arrival
+        self._waiting[arrival.task], self._absent = arrival, None
         self.holders[arrival.task] = arrival.card.incarnation
         if len(self._waiting) == len(self.tasks):
             arrivals = [self._waiting.pop(task) for task in self.tasks]

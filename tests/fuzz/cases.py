@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from tests.fuzz import bundles, engines, entry_points, messages, parsers, records, sanitized, sessions
+from tests.fuzz import bundles, engines, entry_points, messages, parsers, records, relays, sanitized, sessions
 
 _HANG_SECS = 60
 
@@ -17,6 +17,7 @@ FUZZERS = {
     for fuzzer in [
         *[entry_points.calls, engines.plans, engines.openings, messages.frames, messages.offers, messages.rings],
         bundles.large_openings,
+        relays.relayed_frames,
         *[parsers.object_bytes, parsers.notes, parsers.op_frames, records.op_records, records.answer_records],
         sessions.tls_streams,
     ]

@@ -73,6 +73,7 @@ def _sound_arguments(rng, peer, link, file, x, call):
             ["Lane.reading", "Lane.writing", "Engine.busy", "Engine.overlapped"], lambda: (rng.random() < 0.5,)
         ),
         **dict.fromkeys(bare.split(), tuple),
+        "Relay": lambda: (0, 3),
         "Lane": lambda: (descriptor(), rng.choice([descriptor(), -1]), True, rng.choice([None, None, link.session])),
         "Session": lambda: (types.SimpleNamespace(addresses=lambda: rng.choice([bytes(8), bytes(999), None])),),
         "Session.read": lambda: (link, inputs.array(rng), rng.choice(inputs.SECONDS)),

@@ -225,6 +225,17 @@ def test_only_the_majority_of_a_partition_goes_on_and_all_rejoin_when_it_heals()
         assert tasks.results() == [all_but()] * SIZE
 
 
+def join_in_vain():
+    with pytest.raises(em.ConfigError) as caught:
+        em.init()
+    return str(caught.value)
+
+
+def test_tasks_that_differ_on_the_threshold_are_refused():
+    for message in run_tasks(join_in_vain, 2, env=lambda rank: {"EAGERMESH_MESH_RANKS": "1" * rank}):
+        assert "EAGERMESH_MESH_RANKS is 24 for" in message and "but 1 for" in message
+
+
 def work_at_scale(victim):
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
     with em.init() as world:

@@ -3,6 +3,7 @@
 import errno
 import os
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -15,8 +16,11 @@ from eagermesh.collectives.state import late_links, monitor
 from eagermesh.collectives.state.relay.graph import watched_by
 from eagermesh.collectives.state.roster import aborted
 from eagermesh.collectives.state.task_states import state_of
+from eagermesh.links import handshake
 from eagermesh.links.connector import Connector
 from eagermesh.links.switchboard import Switchboard
+from eagermesh.links.transports.tcp import TcpLink
+from eagermesh.links.transports.unix import UnixLink
 from tests.support.exercises import every_collective
 from tests.support.groups import LARGE, TINY_AND_LARGE, thread_ranks
 from tests.support.interrupts import interrupted_at
@@ -119,6 +123,7 @@ def test_a_send_does_not_wait_for_its_link_and_close_delivers_it(delayed_links, 
         ranks.each(em.Group.close)
 
 
+@pytest.mark.slow
 def test_a_link_that_is_late_for_a_collective_is_named_at_its_deadline(delayed_links):
     delayed_links(f"/collectives/{STRANGER}/0")
     with thread_ranks(SIZE, "tcp", LARGE) as ranks:
@@ -157,6 +162,35 @@ def test_a_link_that_a_message_cannot_open_fails_every_rank(ranks, monkeypatch, 
     refuse(monkeypatch, "/call/0/contact", refusal)
     for error in ranks.errors(lambda world: (world.rank == STRANGER and world.send(1, 0), world.recv_any())):
         assert isinstance(error, kind) and text in str(error) and f"rank {STRANGER} to rank 0" in str(error)
+
+
+def test_a_handshake_that_times_out_while_the_peer_lives_is_tried_again(ranks, monkeypatch):
+    connect, failures = Connector.connect, [em.PeerLostError("it has not answered")]
+
+    def fail_once(self, *args, label):
+        if failures:
+            time.sleep(handshake.HANDSHAKE_SECS)
+            monkeypatch.undo()
+            raise failures.pop()
+        return connect(self, *args, label=label)
+
+    monkeypatch.setattr(handshake, "HANDSHAKE_SECS", 0.01)
+    monkeypatch.setattr(Connector, "connect", fail_once)
+    ranks[STRANGER].send(7, 0)
+    assert ranks[0].recv(STRANGER) == 7 and not failures
+
+
+def test_the_next_generation_tries_a_transport_that_was_blocked(monkeypatch):
+    def blocked(*args):
+        raise TimeoutError("timed out")
+
+    monkeypatch.setattr(UnixLink, "is_available", False)
+    with monkeypatch.context() as partition:
+        partition.setattr(TcpLink, "open", blocked)
+        with server_ranks(2, "auto") as pair:
+            partition.undo()
+            assert pair.each(lambda world: world.split(0).transports) == [{1: "grpc"}, {0: "grpc"}]
+            assert pair.each(lambda world: world.shrink().transports) == [{1: "tcp"}, {0: "tcp"}]
 
 
 @pytest.mark.parametrize("together", [True, False])

@@ -11,12 +11,13 @@ from tests.support.groups import TINY, thread_ranks
 from tests.support.processes import wait_until
 
 
-def test_a_timeout_names_who_is_missing_and_ends_the_generation(trio, caplog):
+def test_a_timeout_names_who_is_missing_and_ends_the_generation(trio, group_limits, caplog):
     trio.each(lambda world: world.all_reduce(np.ones(2), name="loss"))
     patient = trio.submit(trio[1].all_reduce, np.ones(2), name="loss")
     with pytest.raises(em.DeadlineError, match=r"all_reduce #2 'loss' timed out .* waiting for rank 2 \(/job:worker"):
         trio[0].all_reduce(np.ones(2), name="loss", timeout=1.3)
-    assert any("all_reduce #2 'loss'" in line and "for rank 2" in line for line in caplog.messages)
+    named = "task:2" if group_limits else "for rank 2"  # the first line may come before rank 1 has said that it waits
+    assert any("all_reduce #2 'loss'" in line and named in line for line in caplog.messages)
     assert isinstance(patient.exception(), em.DeadlineError) and "rank 2" in str(patient.exception())
     wait_until(lambda: trio[2].state.roster.endings)
     assert all(isinstance(error, em.DeadlineError) for error in trio.errors(lambda world: world.barrier()))

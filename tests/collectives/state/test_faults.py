@@ -24,10 +24,11 @@ pytestmark = pytest.mark.slow
 SHORT_HEARTBEAT_SECS = 3
 
 
-@pytest.fixture(params=["shm", "tcp", "grpc"])
+@pytest.fixture(params=["shm", "tcp", "grpc", "large"])
 def env(request):
     """Nothing is owed to the heartbeat unless a test sets one."""
-    return {"EAGERMESH_TRANSPORT": request.param, "EAGERMESH_HEARTBEAT_TIMEOUT": "inf"}
+    links = {"EAGERMESH_MESH_RANKS": "1"} if request.param == "large" else {"EAGERMESH_TRANSPORT": request.param}
+    return links | {"EAGERMESH_HEARTBEAT_TIMEOUT": "inf"}
 
 
 def hasty(env):
