@@ -91,31 +91,34 @@ def _callback_error(cause: BaseException) -> RuntimeError:
 
 def for_python(call: CallFuture | None, outcome: Callable[[], Any], line: str | None) -> Future:
     future = Future(call.callbacks.chained() if isinstance(call, CollectiveFuture) else None)
-
-    def settle() -> None:
-        followed.line = line
-        future.settle(outcome)
-
-    if call and not call.done():
-        # Callbacks, such as DDP's hooks, may wait for later calls, so they cannot use the calls' thread.
-        settler = threading.Thread(target=settle, name=_SETTLER, daemon=True)
-        call.add_done_callback(lambda _: settler.start())
-    else:
-        future.settle(outcome)
+    _after(call, lambda: future.settle(outcome), line)
     return future
 
 
-def for_cpp(call: CallFuture | None, outcome: Callable[[], Any], tensors: list[torch.Tensor]) -> Any:
-    """The callbacks that C++ adds never wait, so they run on the calls' thread."""
+def for_cpp(call: CallFuture | None, outcome: Callable[[], Any], tensors: list[torch.Tensor], in_backward: bool) -> Any:
     trigger = torch.futures.Future()
     future = trigger.then(lambda _: outcome())  # to C++, only what a callback raises is an error
-    if call:
+    if call and in_backward:  # the reducer's callbacks never wait, so they need no thread
         call.add_done_callback(lambda _: trigger.set_result(None))
     else:
-        trigger.set_result(None)
+        _after(call, lambda: trigger.set_result(None), None)
     # DDP's built-in FP16 hook asserts that the value is a C++ list of tensors, which only TorchScript can give.
     is_half = len(tensors) == 1 and tensors[0].dtype is torch.float16
     return _scripts().retype(future, tensors) if is_half else future
+
+
+def _after(call: CallFuture | None, settle: Callable[[], None], line: str | None) -> None:
+    """Callbacks, such as DDP's hooks, may wait for later calls, so they cannot use the calls' thread."""
+
+    def run() -> None:
+        followed.line = line
+        settle()
+
+    if call and not call.done():
+        settler = threading.Thread(target=run, name=_SETTLER, daemon=True)
+        call.add_done_callback(lambda _: settler.start())
+    else:
+        settle()
 
 
 @functools.cache

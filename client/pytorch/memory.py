@@ -13,7 +13,7 @@ from eagermesh.core.errors import InvalidArgumentError
 
 _TYPESTRS = {getattr(torch, dtype.name): dtype.str for dtype in DTYPES} | {torch.bfloat16: np.dtype(np.uint16).str}
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in DTYPES}
-_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+ORDINARY = (torch.Tensor, torch.nn.Parameter)
 # NumPy makes an array fastest from a buffer and an offset. A buffer cannot start at address 0.
 _ADDRESS_SPACE = memoryview((ctypes.c_char * sys.maxsize).from_address(1))
 
@@ -57,7 +57,7 @@ def array_of(tensor: torch.Tensor, *, arithmetic: bool = False) -> Array:
 def borrowed(tensor: torch.Tensor) -> Array | None:
     """A flat array of an ordinary, contiguous tensor, which must outlive it. It costs a fraction of `array_of`."""
     if (
-        type(tensor) in _ORDINARY
+        type(tensor) in ORDINARY
         and tensor.is_cpu
         and tensor.layout is torch.strided
         and tensor.is_contiguous()
@@ -92,6 +92,16 @@ def filling(arrays: Sequence[Array]) -> Iterator[list[Array]]:
     for array, flat in zip(arrays, flats, strict=True):
         if not array.flags.carray:
             array[...] = flat.reshape(array.shape)
+
+
+def flat_pair(first: torch.Tensor, second: torch.Tensor, *, arithmetic: bool = False) -> tuple[Array, Array] | None:
+    """Flat arrays, if both are contiguous, of one dtype, and apart. A call on others decides in its turn what to do."""
+    try:
+        one, other = array_of(first, arithmetic=arithmetic), array_of(second, arithmetic=arithmetic)
+    except InvalidArgumentError:
+        return None
+    fit = one.flags.carray and other.flags.carray and one.dtype == other.dtype and not np.may_share_memory(one, other)
+    return (one.reshape(-1), other.reshape(-1)) if fit else None
 
 
 def apart(source: Array, targets: Sequence[Array]) -> Array:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from eagermesh.client.pytorch.memory import apart, array_of, filling, updating
+from eagermesh.client.pytorch.memory import apart, array_of, filling, flat_pair, updating
 from eagermesh.collectives.algorithms import exchanging
 from eagermesh.collectives.algorithms.choice import Algorithm, choose
 from eagermesh.collectives.calls import broadcast as broadcast_calls
@@ -64,6 +64,15 @@ def broadcast(session: Session, source: tuple[int, int], tensors: list[torch.Ten
         broadcast_calls.broadcast(session, root, flat, flat)
     for other in arrays:
         other[...] = array
+
+
+def all_gather_call(size: int, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> tuple[Any, Any, Any, Any]:
+    """As `broadcast_call`, for outputs that each take all the ranks' values."""
+    if len(inputs) == len(outputs) == 1 and (pair := flat_pair(inputs[0], outputs[0])):
+        source, target = pair
+        if target.size == source.size * size:
+            return gather_calls.all_gather, 1, source, target.reshape(size, source.size)
+    return all_gather, None, inputs, outputs
 
 
 def all_gather(session: Session, _: None, inputs: list[torch.Tensor], outputs: list[Any]) -> None:

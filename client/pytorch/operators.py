@@ -10,6 +10,7 @@ from torch.distributed import ReduceOp
 
 from eagermesh.client.pytorch import moving, reducing
 from eagermesh.collectives.calls.reduce import barrier
+from eagermesh.collectives.group import Group
 from eagermesh.core.errors import InvalidArgumentError
 
 Tensors = list[torch.Tensor]
@@ -40,7 +41,7 @@ class Operator:
     title: str  # in a profile
     methods: tuple[str, ...]  # of `ProcessGroup`
     forms: tuple[str, ...]
-    request: Callable[..., Request] | None = None  # of the options and the operands. A message has none.
+    request: Callable[..., Request] | None = None  # of a group, options and operands. A message has none.
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
@@ -61,62 +62,67 @@ def _joined(lists: list[Tensors]) -> Tensors:
     return [tensor for tensors in lists for tensor in tensors]
 
 
-def _allreduce(opts: Options, tensors: Tensors) -> Request:
+def _allreduce(group: Group, opts: Options, tensors: Tensors) -> Request:
     return tensors, *reducing.all_reduce_call(reducing.code_of(opts.reduceOp), tensors)
 
 
-def _allreduce_coalesced(opts: Options, tensors: Tensors) -> Request:
+def _allreduce_coalesced(group: Group, opts: Options, tensors: Tensors) -> Request:
     return tensors, reducing.all_reduce, (reducing.code_of(opts.reduceOp), True), tensors, None
 
 
-def _reduce(opts: Options, tensors: Tensors) -> Request:
+def _reduce(group: Group, opts: Options, tensors: Tensors) -> Request:
     return tensors, reducing.reduce, (reducing.code_of(opts.reduceOp), opts.rootRank), only(tensors), None
 
 
-def _reduce_scatter(opts: Options, outputs: Tensors, inputs: list[Any]) -> Request:
-    return outputs, reducing.reduce_scatter, reducing.code_of(opts.reduceOp), inputs, outputs
+def _reduce_scatter(group: Group, opts: Options, outputs: Tensors, inputs: list[Any]) -> Request:
+    return outputs, *reducing.reduce_scatter_call(group.size, reducing.code_of(opts.reduceOp), inputs, outputs)
 
 
-def _broadcast(opts: Options, tensors: Tensors) -> Request:
+def _broadcast(group: Group, opts: Options, tensors: Tensors) -> Request:
     return tensors, *moving.broadcast_call(opts.rootRank, opts.rootTensor, tensors)
 
 
-def _allgather(opts: Options, outputs: list[Tensors], inputs: Tensors) -> Request:
+def _allgather(group: Group, opts: Options, outputs: list[Tensors], inputs: Tensors) -> Request:
     """With several inputs, each list of outputs gets all of rank 0's, then all of rank 1's, and so on."""
     parts = [each[first :: len(inputs)] for each in outputs for first in range(len(inputs))]
     return _joined(outputs), moving.all_gather, None, inputs * len(outputs), parts
 
 
-def _allgather_coalesced(opts: Options, outputs_by_rank: list[Tensors], inputs: Tensors) -> Request:
+def _allgather_coalesced(group: Group, opts: Options, outputs_by_rank: list[Tensors], inputs: Tensors) -> Request:
     if any(len(outputs) != len(inputs) for outputs in outputs_by_rank):
         raise InvalidArgumentError(f"each rank's list of outputs must have {len(inputs)} tensors")
     return _joined(outputs_by_rank), moving.all_gather, None, inputs, [*map(list, zip(*outputs_by_rank, strict=True))]
 
 
-def _allgather_into_tensors(opts: Options, outputs: Tensors, inputs: Tensors) -> Request:
-    return outputs, moving.all_gather, None, inputs, outputs
+def _allgather_into_tensors(group: Group, opts: Options, outputs: Tensors, inputs: Tensors) -> Request:
+    return outputs, *moving.all_gather_call(group.size, inputs, outputs)
 
 
-def _gather(opts: Options, outputs: list[Tensors], inputs: Tensors) -> Request:
+def _gather(group: Group, opts: Options, outputs: list[Tensors], inputs: Tensors) -> Request:
     return _joined(outputs), moving.gather, opts.rootRank, only(inputs), _joined(outputs)
 
 
-def _scatter(opts: Options, outputs: Tensors, inputs: list[Tensors]) -> Request:
+def _scatter(group: Group, opts: Options, outputs: Tensors, inputs: list[Tensors]) -> Request:
     return outputs, moving.scatter, opts.rootRank, _joined(inputs), only(outputs)
 
 
-def _alltoall(opts: Options, outputs: Tensors, inputs: Tensors) -> Request:
+def _alltoall(group: Group, opts: Options, outputs: Tensors, inputs: Tensors) -> Request:
     return outputs, moving.all_to_all, None, inputs, outputs
 
 
 def _alltoall_base(
-    opts: Options, output: torch.Tensor, given: torch.Tensor, output_splits: list[int], input_splits: list[int]
+    group: Group,
+    opts: Options,
+    output: torch.Tensor,
+    given: torch.Tensor,
+    output_splits: list[int],
+    input_splits: list[int],
 ) -> Request:
     return [output], moving.all_to_all, ([*map(int, input_splits)], [*map(int, output_splits)]), given, output
 
 
-def _of_one(request: Callable[[Options, Tensors, Tensors], Request]) -> Callable[..., Request]:
-    return lambda opts, output, given: request(opts, [output], [given])
+def _of_one(request: Callable[[Group, Options, Tensors, Tensors], Request]) -> Callable[..., Request]:
+    return lambda group, opts, output, given: request(group, opts, [output], [given])
 
 
 _SPLIT = "output input output_split_sizes input_split_sizes"
@@ -207,7 +213,7 @@ OPERATORS = {
             (f"{_SPLIT} opts", f"{_SPLIT} timeout"),
             _alltoall_base,
         ),
-        Operator("barrier", "barrier", ("barrier",), ("opts", "timeout"), lambda opts: ([], barrier, None, None, None)),
+        Operator("barrier", "barrier", ("barrier",), ("opts", "timeout"), lambda *_: ([], barrier, None, None, None)),
         Operator("send", "send", ("send",), ("tensors[] dstRank tag",)),
         Operator("recv_", "recv", ("recv",), ("tensors[] srcRank tag",)),
         Operator("recv_any_source_", "recvAnySource", ("recv_anysource",), ("tensors[] tag",)),

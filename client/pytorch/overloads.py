@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch.distributed import ReduceOp
 
+from eagermesh.client.pytorch.memory import ORDINARY
 from eagermesh.client.pytorch.operators import UNSET, Operator, Options
 
-_DEFAULTS = {"opts": Options(), "op": ReduceOp.SUM, "timeout": None}
+_DEFAULTS: dict[str, Any] = {"opts": Options(), "op": ReduceOp.SUM, "timeout": None}
 _OPTIONS = {*_DEFAULTS, "root"}
 _INTEGERS = (int, np.integer, torch.Tensor)
 _TYPES: dict[str, Any] = {
@@ -20,6 +21,21 @@ _TYPES: dict[str, Any] = {
     **dict.fromkeys(("root", "dstRank", "srcRank", "tag"), _INTEGERS),
     **dict.fromkeys(("output_split_sizes", "input_split_sizes"), (Sequence, np.ndarray, torch.Tensor)),
 }
+
+
+def bind_ordinary(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], Options] | None:
+    """Like `bind`, and quicker, for the call that `torch.distributed` makes on ordinary tensors in the CPU's memory."""
+    parameters, operands, opts = _parameters(operator.forms[0]), [], _DEFAULTS["opts"]
+    if len(args) + len(kwargs) != len(parameters) or (kwargs and (args or "opts" not in kwargs)):
+        return None
+    for (name, depth), value in zip(parameters.items(), args or kwargs.values(), strict=True):
+        if name == "opts" and hasattr(type(value), "asyncOp"):
+            opts = value
+        elif name != "opts" and (isinstance(value, _TYPES[name]) if name in _TYPES else _is_ordinary(value, depth)):
+            operands.append(value.copy() if depth == 1 else _copied(value, depth, depth))
+        else:
+            return None
+    return operands, opts
 
 
 def bind(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], Options]:
@@ -60,6 +76,14 @@ def _fits(name: str, value: Any, depth: int) -> bool:
     if depth:
         return isinstance(value, list | tuple) and all(_fits(name, item, depth - 1) for item in value)
     return hasattr(value, "asyncOp") if name == "opts" else isinstance(value, _TYPES.get(name, torch.Tensor))
+
+
+def _is_ordinary(value: Any, depth: int) -> bool:
+    if not depth:
+        return type(value) in ORDINARY and value.is_cpu
+    if type(value) is not list:
+        return False
+    return _is_ordinary(value[0], depth - 1) if len(value) == 1 else all(_is_ordinary(x, depth - 1) for x in value)
 
 
 def _copied(value: Any, depth: int, wanted: int) -> Any:

@@ -1,7 +1,9 @@
 """A group as PyTorch's `ProcessGroup`. The methods' names and arguments are PyTorch's."""
 
 import concurrent.futures
+import inspect
 import itertools
+import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
@@ -17,7 +19,7 @@ from eagermesh.client.pytorch.device_backend import DeviceBackend
 from eagermesh.client.pytorch.errors import for_torch, users_line
 from eagermesh.client.pytorch.memory import borrowed
 from eagermesh.client.pytorch.operators import OPERATORS, UNSET, Operator, Options, only
-from eagermesh.client.pytorch.overloads import bind
+from eagermesh.client.pytorch.overloads import bind, bind_ordinary
 from eagermesh.client.pytorch.pending_views import has_pending, through_copies
 from eagermesh.client.pytorch.work import Work, all_of
 from eagermesh.collectives.calls.reduce import all_reduce
@@ -30,6 +32,7 @@ NAME = "eagermesh"
 _c10d = torch._C._distributed_c10d
 _graphs_may_wait = _c10d._allow_inflight_collective_as_graph_input
 _ALLREDUCE = OPERATORS["allreduce_"]
+_DIST_ALL_REDUCE = inspect.unwrap(dist.all_reduce).__code__
 
 
 class Factory(Protocol):
@@ -55,15 +58,16 @@ class ProcessGroup(dist.ProcessGroup, dispatching.Runner):  # type: ignore[misc]
         self._register_backend(torch.device("cpu"), self.BackendType.CUSTOM)
 
     def allreduce(self, *args: Any, **kwargs: Any) -> Any:
-        """A blocking call on one ordinary tensor goes straight to the engine, since the rest would cost far more."""
-        if len(args) == 2 and not kwargs:
-            tensors, opts = args
+        """A blocking `dist.all_reduce` goes straight to the engine, since the rest would cost far more than that does.
+
+        That function passes one tensor and no timeout, and needs no `Work` for a call that has finished.
+        """
+        caller = sys._getframe().f_back
+        if caller and caller.f_code is _DIST_ALL_REDUCE:
+            [tensor], opts = args
             if (
-                type(opts) is dist.AllreduceOptions
-                and type(tensors) is list
-                and len(tensors) == 1
-                and not (opts.asyncOp or opts.timeout != UNSET or dispatching.count_modes() or profiling.is_on())
-                and (array := borrowed(tensors[0])) is not None
+                not (opts.asyncOp or dispatching.count_modes() or profiling.is_on())
+                and (array := borrowed(tensor)) is not None
                 and (name := reducing.NAMES[array.dtype.kind].get(reducing.code_of(opts.reduceOp)))
             ):
                 self._calls += 1
@@ -71,14 +75,14 @@ class ProcessGroup(dist.ProcessGroup, dispatching.Runner):  # type: ignore[misc]
                     self.group.issue(all_reduce, name, array, array, None, None)
                 except Error as error:
                     raise for_torch(error, users_line()) from None
-                return Work(tensors)
+                return None
         return self._call(_ALLREDUCE, args, kwargs, will_wait=False)
 
     def run(self, operator: Operator, operands: Sequence[Any], opts: Options, will_wait: bool = False) -> Work:
         self._calls += 1
         try:
             if operator.request:
-                work = self._start_collective(opts, *operator.request(opts, *operands))
+                work = self._start_collective(opts, *operator.request(self.group, opts, *operands))
             else:
                 work = self._start_message(operator, will_wait, *operands)
         except Error as error:
@@ -184,7 +188,10 @@ class ProcessGroup(dist.ProcessGroup, dispatching.Runner):  # type: ignore[misc]
         return timedelta(seconds=self.group.timeout)
 
     def _call(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], will_wait: bool) -> Any:
-        operands, opts = bind(operator, args, kwargs)
+        ordinary = bind_ordinary(operator, args, kwargs)
+        if ordinary and not (dispatching.count_modes() or profiling.is_on() or _graphs_may_wait()):
+            return self.run(operator, *ordinary, will_wait)
+        operands, opts = ordinary or bind(operator, args, kwargs)
         if dispatching.is_needed(operands):
             start = partial(dispatching.dispatch, self, operator, operands, opts)
         else:
@@ -199,7 +206,7 @@ class ProcessGroup(dist.ProcessGroup, dispatching.Runner):  # type: ignore[misc]
     ) -> Work:
         seconds = opts.timeout.total_seconds()
         timeout = seconds if seconds > 0 else None
-        if type(x) is not np.ndarray and has_pending([x, out]):
+        if x is not None and type(x) is not np.ndarray and has_pending([x, out]):
             kind = through_copies(kind, results)
         if opts.asyncOp:
             return self._follow(results, self.group.background.issue(kind, variant, x, out, None, timeout), owed=True)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.distributed import ReduceOp
 
-from eagermesh.client.pytorch.memory import apart, array_of, filling, overwrite, updating
+from eagermesh.client.pytorch.memory import apart, array_of, filling, flat_pair, overwrite, updating
 from eagermesh.client.pytorch.moving import alike, each_of
 from eagermesh.collectives.algorithms import arithmetic
 from eagermesh.collectives.algorithms.teams import leaf_depths
@@ -69,6 +69,18 @@ def reduce(session: Session, variant: tuple[int, int], tensor: torch.Tensor, _: 
     array, root = array_of(tensor, arithmetic=True), checked_rank(variant[1], session.size, "dst")
     with updating(array) as flat:
         reduce_calls.reduce(session, (_name_of(variant[0], array), root), flat, flat)
+
+
+def reduce_scatter_call(
+    size: int, op: int, inputs: list[Any], outputs: list[torch.Tensor]
+) -> tuple[Any, Any, Any, Any]:
+    """As `all_reduce_call`."""
+    is_single = len(inputs) == len(outputs) == 1 and isinstance(inputs[0], torch.Tensor)
+    if is_single and (pair := flat_pair(inputs[0], outputs[0], arithmetic=True)):
+        source, target = pair
+        if source.size == target.size * size and (name := NAMES[source.dtype.kind].get(op)):
+            return reduce_calls.reduce_scatter, name, source, target
+    return reduce_scatter, op, inputs, outputs
 
 
 def reduce_scatter(session: Session, op: int, inputs: list[Any], outputs: list[torch.Tensor]) -> None:

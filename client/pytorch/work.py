@@ -70,13 +70,13 @@ class Work(dist.Work):  # type: ignore[misc]
     def get_future(self) -> Any:
         caller = sys._getframe().f_back
         if not caller or "get_future" not in caller.f_code.co_names:  # so C++ asks, as DDP's reducer does
-            return self.future_for_cpp()
+            return self.future_for_cpp(in_backward=not caller or caller.f_code.co_name == "_engine_run_backward")
         if self._future is None:
             self._future = futures.for_python(self.call, self.result, self.line)
         return self._future
 
-    def future_for_cpp(self) -> Any:
-        return futures.for_cpp(self.call, self.result, self.tensors)
+    def future_for_cpp(self, in_backward: bool = False) -> Any:
+        return futures.for_cpp(self.call, self.result, self.tensors, in_backward)
 
 
 def all_of(works: Sequence[Work], line: str | None) -> Work:

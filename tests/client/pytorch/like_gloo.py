@@ -3,14 +3,18 @@
 import contextlib
 import itertools
 import warnings
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
 from torch.distributed import ReduceOp
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import eagermesh.torch  # noqa: F401
+from tests.client.pytorch.comparing import assert_same
 
 dist.init_process_group("eagermesh")
 rank, size = dist.get_rank(), dist.get_world_size()
@@ -114,6 +118,110 @@ def functional(group):
     yield calls.all_reduce(values(4), "sum", group) + 0
     yield calls.all_gather_tensor(values(4), 0, group) + 0
     yield calls.reduce_scatter_tensor(values(2 * size), "sum", 0, group) + 0
+    yield calls.broadcast(values(4), 1, group) + 0, calls.all_to_all_single(values(size), None, None, group) + 0
+    yield [each + 0 for each in calls.all_reduce_coalesced([values(2), values(3)], "max", group)]
+    ops, name, peers = torch.ops._c10d_functional, group.group_name, [(rank + 1) % size, (rank - 1) % size]
+    yield ops.wait_tensor(ops.all_gather_into_tensor_out(values(4), size, name, out=torch.empty(4 * size)))
+    batched = ops.batch_p2p_ops(["isend", "irecv"], peers, [0, 0], [values(4), torch.empty(4)], name)
+    yield [ops.wait_tensor(each) for each in batched]
+    with calls.allow_inflight_collective_as_graph_input_ctx():
+        dist.all_reduce(tensor := values(50_000), group=group, async_op=True)
+        yield ops.wait_tensor(tensor).clone()
+
+
+def overloads(group):
+    group, limit = group or dist.group.WORLD, timedelta(seconds=60)
+
+    def each():
+        return [values(2, salt=to) for to in ranks]
+
+    calls = [
+        lambda x, y: group.allreduce([x]),
+        lambda x, y: group.allreduce([x], ReduceOp.MAX, limit),
+        lambda x, y: group.allreduce(tensor=x, op=ReduceOp.MIN),
+        lambda x, y: group.allreduce(y),
+        lambda x, y: group.allreduce_coalesced(tensors=(x, y[0])),
+        lambda x, y: group.broadcast([x]),
+        lambda x, y: group.broadcast(y),
+        lambda x, y: group.broadcast(x, root=1, timeout=limit),
+        lambda x, y: group.allgather([y], [x]),
+        lambda x, y: group.allgather(y, x),
+        lambda x, y: group.allgather_coalesced([[part] for part in y], [x]),
+        lambda x, y: group.gather(y if rank == 1 else [], x, 1),
+        lambda x, y: group.scatter(x, y if rank == 2 else [], 2, limit),
+        lambda x, y: group.reduce_scatter(x, y, ReduceOp.MAX),
+        lambda x, y: group._reduce_scatter_base(x, torch.cat(y)),
+        lambda x, y: group.reduce_scatter_tensor_coalesced([x], [torch.cat(y)]),
+        lambda x, y: group.alltoall(y, each()),
+        lambda x, y: group.barrier(),
+        lambda x, y: group.barrier(timeout=limit),
+    ]
+    for number, call in enumerate(calls):
+        x, y = values(2), each()
+        # Gloo's short forms wrap even an empty list, which it then refuses on ranks other than the root.
+        if group is gloo and number in (11, 12):
+            dist.gather(x, y if rank == 1 else None, 1, group) if number == 11 else None
+            dist.scatter(x, y if rank == 2 else None, 2, group) if number == 12 else None
+        else:
+            assert call(x, y).wait()
+        yield x, y
+    for call in (
+        lambda out: group._allgather_base(out, values(2)),
+        lambda out: group.allgather_into_tensor_coalesced([out], [values(2)]),
+        lambda out: group.alltoall_base(out, values(2 * size), [], []),
+        lambda out: group.all_to_all_single(out, values(2 * size), [2] * size, [2] * size, limit),
+    ):
+        call(out := torch.zeros(2 * size)).wait()
+        yield out
+    group.reduce(x := values(2), 0, ReduceOp.MAX).wait()
+    group.monitored_barrier(limit)
+    before = group._get_sequence_number_for_group()
+    with dist._coalescing_manager(group):
+        dist.all_reduce(first := values(2), group=group)
+        dist.all_reduce(second := values(3), group=group)
+    yield None if rank else x, first, second, group._get_sequence_number_for_group() - before
+    group.get_group_store().set(f"from {rank}", str(rank))
+    yield group.get_group_store().get(f"from {(rank + 1) % size}").decode(), torch.device("cpu") in group._device_types
+    group._get_backend(torch.device("cpu")).allreduce([x := values(2)]).wait()
+    yield x
+
+
+def shapes(group):
+    dist.all_reduce(one := values(1) if rank else values(), group=group)
+    dist.broadcast(four := values(4) if rank else ours(group, values(2, 2)), 0, group)
+    sent, roomy = dist.isend(values(2), (rank + 1) % size, group), values(5, salt=1)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        dist.recv(roomy, (rank - 1) % size, group)
+    assert sent.wait() and (group or "keeps its old values" in str(caught[0].message))
+    yield one, four, roomy
+
+
+def dispatched(group):
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args, kwargs=None):
+            seen.extend([str(op)] * (op.namespace == "c10d"))
+            return op(*args, **kwargs or {})
+
+    seen = []
+    for calls in gathers, scatters, exchanges, coalesced, sparse, messages:
+        with Noting():
+            results = list(calls(group))
+        yield results
+    yield sorted(set(seen))
+    dist.all_reduce(torch.empty(2, device="meta"), group=group)
+    with FakeTensorMode():
+        dist.all_reduce(torch.empty(2), group=group, async_op=True).wait()
+
+
+def splits(group):
+    part = (group or dist.group.WORLD).split_group([2, 0] if rank != 1 else [1], group_name=f"part{rank % 2}")
+    part.allreduce(x := values(3)).wait()
+    yield x, part.rank(), part.size(), part.group_name
+    part.shutdown()
+    backwards = dist.new_group(ranks[::-1], backend=dist.get_backend(group), sort_ranks=False)
+    dist.all_gather(each := [torch.zeros(2) for _ in ranks], values(2), backwards)
+    yield each
 
 
 def sparse(group):
@@ -179,20 +287,12 @@ def ddp(group):
     yield train(powerSGD_hook.powerSGD_hook, powerSGD_hook.PowerSGDState(group, start_powerSGD_iter=2))
 
 
-def assert_same(got, expected, tolerance):
-    if isinstance(got, dict):
-        assert got.keys() == expected.keys()
-        got, expected = list(got.values()), list(expected.values())
-    if isinstance(got, list | tuple):
-        for pair in zip(got, expected, strict=True):
-            assert_same(*pair, tolerance)
-    else:
-        torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
-
-
 warnings.simplefilter("ignore", FutureWarning)
 gloo = dist.new_group(backend="gloo")
-for calls in reductions, layouts, gathers, scatters, exchanges, coalesced, functional, sparse, objects, messages, ddp:
+for calls in (
+    *(reductions, layouts, gathers, scatters, exchanges, coalesced, functional, sparse, objects, messages),
+    *(overloads, shapes, dispatched, splits, ddp),
+):
     results = list(calls(None))
     assert results
     assert_same(results, list(calls(gloo)), 1e-5 if calls in (ddp, reductions) else 0)

@@ -1,6 +1,7 @@
 """One of three ranks that check what the backend promises beyond Gloo's answers, and print each check that holds."""
 
 import gc
+import inspect
 import os
 import pickle
 import signal
@@ -13,7 +14,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
-from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.distributed_c10d import _set_pg_timeout
 from torch.nn.parallel import DistributedDataParallel
 
 import eagermesh as em
@@ -30,6 +32,11 @@ def own(length=4):
 
 def total(length=4):
     return 3 * torch.arange(length, dtype=torch.float32) + 3
+
+
+def next_line():
+    """How an error names the line after the caller's."""
+    return rf"\(called at {__file__}:{inspect.currentframe().f_back.f_lineno + 1}\)"
 
 
 def threads():
@@ -174,6 +181,73 @@ def refusals():
     assert torch.equal(tensor, total())
 
 
+def lines():
+    differs = r"shape \(4,\) on rank 0, \(5,\) on rank 1.*"
+    with pytest.raises(em.MismatchError, match=differs + next_line()):
+        dist.all_reduce(own(4 + rank))
+    line = next_line()
+    work = dist.all_reduce(own(4 + rank), async_op=True)
+    future = work.get_future()
+    for wait in work.wait, future.wait, future.then(lambda done: done.value()).wait:
+        with pytest.raises(em.MismatchError, match=differs + line):
+            wait()
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        dist.barrier(async_op=True).get_future().then(lambda _: 1 / 0).wait()
+    with pytest.raises(TypeError, match=r"broadcast takes .* not \(Tensor, str\)"):
+        dist.group.WORLD.broadcast(own(), "first")
+
+    group = dist.new_group()
+    line = next_line()
+    dist.all_reduce(own(4 + rank), group=group, async_op=True).is_completed()
+    wait_until(lambda: not group.group.participant.is_busy)
+    with pytest.raises(em.MismatchError, match=differs + line):
+        dist.destroy_process_group(group)
+
+    for register in (
+        lambda model: None,
+        lambda model: model.register_comm_hook(None, default_hooks.fp16_compress_hook),
+        lambda model: model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS),
+    ):
+        register(model := DistributedDataParallel(torch.nn.Linear(3 + rank, 1), init_sync=False))
+        with pytest.raises(RuntimeError, match=differs + next_line()):
+            model(own(3 + rank)).sum().backward()
+
+
+def profiles():
+    model = DistributedDataParallel(torch.nn.Linear(4, 2))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        dist.all_reduce(tensor := own())
+        model(own()).sum().backward()
+        if rank:
+            dist.recv(own(), 0)
+        work = dist.broadcast(own(), 1, async_op=True)
+        with torch.profiler.record_function("meanwhile"):
+            for peer in () if rank else (1, 2):
+                dist.send(own(), peer)
+        work.wait()
+    events = {event.name: event for event in reversed(profile.events())}
+    assert sum(event.name == "eagermesh:all_reduce" for event in profile.events()) == 2
+    assert events["c10d::allreduce_"].structured_input_shapes == [[[4]]] and torch.equal(tensor, total())
+    assert ("eagermesh:recv" if rank else "eagermesh:send") in events
+    assert rank or events["eagermesh:broadcast"].time_range.end > events["meanwhile"].time_range.start
+
+
+def coalescing():
+    with dist._coalescing_manager(device=torch.device("cpu"), async_ops=True) as manager:
+        dist.all_reduce(first := own())
+        dist.broadcast(second := own(), 2, async_op=True)
+    manager.wait()
+    assert torch.equal(first, total()) and torch.equal(second, torch.arange(4.0) + 2)
+
+
+def merging():
+    world = dist.group.WORLD
+    merged = world.merge_remote_group(dist.PrefixStore("merging", world.get_group_store()), 3)
+    merged.allreduce(tensor := own()).wait()
+    assert torch.equal(tensor, total())
+    merged.shutdown()
+
+
 def timeouts():
     group = dist.new_group()
     if rank == 0:
@@ -190,6 +264,10 @@ def timeouts():
     brief = dist.new_group([rank], timedelta(milliseconds=50), use_local_synchronization=True)
     with pytest.raises(em.DeadlineError, match=r"after 0\.05 s"):
         brief.recv([own()], 0, 0).wait()
+    for change, seconds in (brief.set_timeout, 0.02), (lambda new: _set_pg_timeout(new, brief), 0.03):
+        change(timedelta(seconds=seconds))
+        with pytest.raises(em.DeadlineError, match=f"after {seconds} s"):
+            brief.recv([own()], 0, 0).wait()
 
 
 def another_init():
@@ -220,9 +298,9 @@ def dead_peer():
         dist.recv(own(), 1)
         os.kill(os.getpid(), signal.SIGKILL)
     dist.send(own(), 2)
-    with pytest.raises(RuntimeError, match=r"PeerLostError.*rank 2"):
+    with pytest.raises(RuntimeError, match=r"PeerLostError.*rank 2.*" + next_line()):
         loss.backward()
-    with pytest.raises(em.PeerLostError) as caught:
+    with pytest.raises(em.PeerLostError, match=next_line()) as caught:
         dist.all_reduce(own())
     assert 2 in caught.value.ranks
     dist.destroy_process_group()
@@ -230,7 +308,7 @@ def dead_peer():
 
 for check in (
     *(only_loopback, no_copy_and_no_thread, order, callbacks, power_sgd, pending_views),
-    *(subgroups, refusals, timeouts, another_init, dead_peer),
+    *(subgroups, refusals, lines, profiles, coalescing, merging, timeouts, another_init, dead_peer),
 ):
     check()
     print("passed", check.__name__, flush=True)

@@ -8,15 +8,19 @@ from tests.support.commands import EAGERMESH, ROOT, finished, write_script
 
 HERE = Path(__file__).parent
 ENVIRONMENT = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-LIKE_GLOO = "reductions layouts gathers scatters exchanges coalesced functional sparse objects messages ddp"
-PROMISES = (
-    "only_loopback no_copy_and_no_thread order callbacks power_sgd pending_views subgroups refusals timeouts "
-    "another_init"
+LIKE_GLOO = (
+    "reductions layouts gathers scatters exchanges coalesced functional sparse objects messages overloads shapes "
+    "dispatched splits ddp"
 )
+PROMISES = (
+    "only_loopback no_copy_and_no_thread order callbacks power_sgd pending_views subgroups refusals lines profiles "
+    "coalescing merging timeouts another_init"
+)
+WORKLOADS = "hooks zero dtensors fsdp2 tensor_parallel pipelines checkpoints compiling counting"
 
 
-def run(*command):
-    return finished(*command, env=os.environ | ENVIRONMENT, text=True, timeout=110)
+def run(*command, timeout=110):
+    return finished(*command, env=os.environ | ENVIRONMENT, text=True, timeout=timeout)
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +31,18 @@ def beside_gloo():
 @pytest.fixture(scope="module")
 def promises():
     return run(*EAGERMESH, "run", "-n", 3, "--on-failure", "continue", HERE / "promises.py")
+
+
+@pytest.fixture(scope="module")
+def workloads(tmp_path_factory):
+    return run(*EAGERMESH, "run", "-n", 4, HERE / "workloads.py", tmp_path_factory.mktemp("checkpoints"), timeout=280)
+
+
+@pytest.mark.interop
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("workload", WORKLOADS.split())
+def test_a_workload_gives_what_it_gives_on_gloo(workloads, workload):
+    assert workloads.stdout.count(f"passed {workload}\n") == 4, workloads.stderr
 
 
 @pytest.mark.interop
@@ -80,3 +96,10 @@ def test_without_torch_the_import_says_what_to_install():
     result = run(sys.executable, "-c", "import sys; sys.modules['torch'] = None; import eagermesh.torch")
     assert "ModuleNotFoundError: eagermesh.torch needs PyTorch" in result.stderr
     assert "pip install 'eagermesh[torch]'" in result.stderr
+
+
+@pytest.mark.interop
+def test_the_import_refuses_a_torch_that_is_too_old():
+    source = "import torch; torch.__version__ = type(torch.__version__)('2.9.1+cpu'); import eagermesh.torch"
+    result = run(sys.executable, "-c", source)
+    assert "ImportError: eagermesh.torch needs PyTorch 2.13 or later, but 2.9.1+cpu is installed" in result.stderr
