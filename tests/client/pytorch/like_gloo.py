@@ -214,11 +214,7 @@ def dispatched(group):
         dist.all_reduce(torch.empty(2), group=group, async_op=True).wait()
 
 
-def splits(group):
-    part = (group or dist.group.WORLD).split_group([2, 0] if rank != 1 else [1], group_name=f"part{rank % 2}")
-    part.allreduce(x := values(3)).wait()
-    yield x, part.rank(), part.size(), part.group_name
-    part.shutdown()
+def unsorted(group):
     backwards = dist.new_group(ranks[::-1], backend=dist.get_backend(group), sort_ranks=False)
     dist.all_gather(each := [torch.zeros(2) for _ in ranks], values(2), backwards)
     yield each
@@ -291,7 +287,7 @@ warnings.simplefilter("ignore", FutureWarning)
 gloo = dist.new_group(backend="gloo")
 for calls in (
     *(reductions, layouts, gathers, scatters, exchanges, coalesced, functional, sparse, objects, messages),
-    *(overloads, shapes, dispatched, splits, ddp),
+    *(overloads, shapes, dispatched, unsorted, ddp),
 ):
     results = list(calls(None))
     assert results

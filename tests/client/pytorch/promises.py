@@ -240,8 +240,15 @@ def coalescing():
     assert torch.equal(first, total()) and torch.equal(second, torch.arange(4.0) + 2)
 
 
-def merging():
+def splitting_and_merging():
     world = dist.group.WORLD
+    part = world.split_group([2, 0], group_name="ends")
+    if rank == 1:
+        assert part is None
+    else:
+        part.allreduce(tensor := own()).wait()
+        assert torch.equal(tensor, 2 * torch.arange(4.0) + 2) and (part.rank(), part.group_name) == (rank // 2, "ends")
+        part.shutdown()
     merged = world.merge_remote_group(dist.PrefixStore("merging", world.get_group_store()), 3)
     merged.allreduce(tensor := own()).wait()
     assert torch.equal(tensor, total())
@@ -308,7 +315,8 @@ def dead_peer():
 
 for check in (
     *(only_loopback, no_copy_and_no_thread, order, callbacks, power_sgd, pending_views),
-    *(subgroups, refusals, lines, profiles, coalescing, merging, timeouts, another_init, dead_peer),
+    *(subgroups, refusals, lines, profiles, coalescing, splitting_and_merging),
+    *(timeouts, another_init, dead_peer),
 ):
     check()
     print("passed", check.__name__, flush=True)

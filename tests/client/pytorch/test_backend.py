@@ -10,11 +10,11 @@ HERE = Path(__file__).parent
 ENVIRONMENT = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 LIKE_GLOO = (
     "reductions layouts gathers scatters exchanges coalesced functional sparse objects messages overloads shapes "
-    "dispatched splits ddp"
+    "dispatched unsorted ddp"
 )
 PROMISES = (
     "only_loopback no_copy_and_no_thread order callbacks power_sgd pending_views subgroups refusals lines profiles "
-    "coalescing merging timeouts another_init"
+    "coalescing splitting_and_merging timeouts another_init"
 )
 WORKLOADS = "hooks zero dtensors fsdp2 tensor_parallel pipelines checkpoints compiling counting"
 
