@@ -8,6 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from eagermesh.collectives.sequencing.channel import TIMEOUT_ADVICE
 from eagermesh.core.errors import Error
 from eagermesh.core.telemetry.callsite import is_passed_over
 
@@ -31,7 +32,8 @@ def for_torch(error: BaseException, line: str | None = None) -> BaseException:
     if not isinstance(error, Error) or isinstance(error, dist.DistBackendError):
         return error
     kind: type = type(error)
-    converted = _torch_kind(kind)(f"{error} (called at {line})" if line else str(error))
+    message = str(error).replace(TIMEOUT_ADVICE, "give the process group a longer timeout to wait longer")
+    converted = _torch_kind(kind)(f"{message} (called at {line})" if line else message)
     vars(converted).update(vars(error))
     return converted.with_traceback(error.__traceback__)
 

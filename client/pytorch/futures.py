@@ -3,6 +3,7 @@
 import atexit
 import functools
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -41,11 +42,17 @@ class _Failure:
     in it, and so meets the error either way.
     """
 
-    def __init__(self, error: Exception) -> None:
-        self._error = error
+    def __init__(self, error: BaseException) -> None:
+        # C++ holds this where the collector cannot look, so it must not keep a traceback, whose frames hold the future.
+        if not isinstance(error, dist.DistBackendError):
+            story = "".join(traceback.format_exception(error))
+            error = RuntimeError(f"Got the following error when running the callback: {story}")  # as PyTorch words it
+        self._kind, self._args, self._fields = type(error), error.args, dict(vars(error))
 
     def fail(self, *unused: object) -> NoReturn:
-        raise self._error
+        error = self._kind(*self._args)
+        vars(error).update(self._fields)
+        raise error
 
     __str__ = __reduce__ = fail
 
@@ -59,7 +66,11 @@ class Future(torch.futures.Future):  # type: ignore[misc]
 
     def __init__(self, callbacks: Callbacks | None) -> None:
         super().__init__()
-        self._callbacks = callbacks
+        self._callbacks, self._known = callbacks, CallFuture()
+
+    def wait(self) -> Any:
+        self._known.result()  # PyTorch's own wait is deaf to Ctrl-C
+        return super().wait()
 
     def add_done_callback(self, callback: Callable[[Any], Any]) -> None:
         wrapped = self._wrap(callback)
@@ -74,19 +85,13 @@ class Future(torch.futures.Future):  # type: ignore[misc]
         try:
             value = compute()
         except BaseException as error:
-            value = _Failure(error if isinstance(error, dist.DistBackendError) else _callback_error(error))
+            value = _Failure(error)
             self._set_unwrap_func(value.fail)
+        self._known.set_result(None)
         self.set_result(value)
 
     def _wrap(self, callback: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return self._callbacks.wrap(callback) if self._callbacks else callback
-
-
-def _callback_error(cause: BaseException) -> RuntimeError:
-    """As PyTorch's own futures report it."""
-    error = RuntimeError(f"Got the following error when running the callback: {type(cause).__name__}: {cause}")
-    error.__cause__ = cause
-    return error
 
 
 def for_python(call: CallFuture | None, outcome: Callable[[], Any], line: str | None) -> Future:

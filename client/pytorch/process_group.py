@@ -92,8 +92,9 @@ class ProcessGroup(dist.ProcessGroup, dispatching.Runner):  # type: ignore[misc]
         return work
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
-        """Every barrier names all the ranks that it lacks."""
-        self.barrier(Options(asyncOp=False, timeout=timeout or UNSET))
+        """Every barrier names all the ranks that it lacks. Here alone, a timeout of zero is a limit."""
+        limit = UNSET if timeout is None else max(timeout, timedelta(milliseconds=1))
+        self.barrier(Options(asyncOp=False, timeout=limit))
 
     def split_group(
         self,

@@ -30,6 +30,7 @@ from eagermesh.links.wire import describe_ending
 log = logging.getLogger("eagermesh")
 
 LONGEST_NAME = 1024
+TIMEOUT_ADVICE = "pass timeout= or set EAGERMESH_TIMEOUT to wait longer"
 
 # Filled while a profile is on. A deadline is made where the call is, and goes with it to any other thread or group.
 _issued: weakref.WeakKeyDictionary[Deadline, events.Issued] = weakref.WeakKeyDictionary()
@@ -313,7 +314,7 @@ class Channel:
             title,
             "",
             deadline,
-            advice="pass timeout= or set EAGERMESH_TIMEOUT to wait longer",
+            advice=TIMEOUT_ADVICE,
             rank=roster.rank,
             kind="collective",
             owner=roster,

@@ -7,6 +7,7 @@ import pickle
 import signal
 import threading
 import tracemalloc
+import weakref
 from datetime import timedelta
 from pathlib import Path
 
@@ -191,6 +192,9 @@ def lines():
     for wait in work.wait, future.wait, future.then(lambda done: done.value()).wait:
         with pytest.raises(em.MismatchError, match=differs + line):
             wait()
+    remains = weakref.ref(future)
+    del work, future, wait
+    wait_until(lambda: gc.collect() is not None and not remains())
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         dist.barrier(async_op=True).get_future().then(lambda _: 1 / 0).wait()
     with pytest.raises(TypeError, match=r"broadcast takes .* not \(Tensor, str\)"):
@@ -232,6 +236,21 @@ def profiles():
     assert rank or events["eagermesh:broadcast"].time_range.end > events["meanwhile"].time_range.start
 
 
+def interrupts():
+    if rank == 0:
+        future = dist.barrier(async_op=True).get_future()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            future.wait()
+        for peer in 1, 2:
+            dist.send(own(), peer)
+        future.wait()
+    else:
+        dist.recv(own(), 0)
+        dist.barrier()
+
+
 def coalescing():
     with dist._coalescing_manager(device=torch.device("cpu"), async_ops=True) as manager:
         dist.all_reduce(first := own())
@@ -261,7 +280,7 @@ def timeouts():
         work = dist.irecv(tensor := own(), 1)
         with pytest.raises(em.DeadlineError, match="still going on"):
             work.wait(timedelta(milliseconds=20))
-        with pytest.raises(em.DeadlineError, match=r"barrier #1 timed out on rank 0 after 0\.05 s"):
+        with pytest.raises(em.DeadlineError, match=r"barrier #1 timed out on rank 0 after 0\.05 s.* a longer timeout"):
             dist.barrier(group, timeout=timedelta(milliseconds=50))
     dist.barrier()
     if rank == 1:
@@ -316,7 +335,7 @@ def dead_peer():
 for check in (
     *(only_loopback, no_copy_and_no_thread, order, callbacks, power_sgd, pending_views),
     *(subgroups, refusals, lines, profiles, coalescing, splitting_and_merging),
-    *(timeouts, another_init, dead_peer),
+    *(interrupts, timeouts, another_init, dead_peer),
 ):
     check()
     print("passed", check.__name__, flush=True)
