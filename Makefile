@@ -19,7 +19,7 @@ PORTABILITY_TESTS := tests/core tests/docs/test_samples.py \
 	$(addprefix tests/client/,checkpoint/test_trees.py functions/test_function.py functions/test_captured_tensors.py \
 		functions/test_numbers_and_lengths.py gradients/test_leaving_the_tape.py observe/test_monitoring.py \
 		tensors/test_call_sites.py tensors/test_tensor.py) \
-	$(addprefix tests/server/,test_server.py rpc/test_tls.py worker/test_memory_limit.py) \
+	$(addprefix tests/server/,test_server.py rpc/test_tls.py rpc/test_encryption.py worker/test_memory_limit.py) \
 	$(addprefix tests/deploy/,launch/test_launcher.py test_status.py)
 
 .PHONY: setup test test-slow test-portable test-interop test-conda test-lower-bounds chaos fuzz tsan demo bench growth lint codes protos protos-check

@@ -120,6 +120,17 @@ def test_one_client_drives_workers(tmp_path, is_plain):
     check(traffic, words, is_plain, tensors=5)
 
 
+def test_a_probe_asks_one_task_whatever_the_others_do(tmp_path):
+    path = tmp_path / "cluster.json"
+    with separate_hosts(2) as hosts:
+        path.write_text(json.dumps({"worker": [hosts.meeting_point(0), hosts.meeting_point(1)]}))
+        command = [*hosts.prefix(0), *EAGERMESH, "worker", "--cluster", path, "--job", "worker", "--task", 0]
+        with running(*command, env=os.environ | SETTINGS) as worker:
+            assert worker.stdout.readline()
+            assert [status(hosts, 1, hosts.meeting_point(0), *flags)[0] for flags in ([], ["--only"])] == [3, 0]
+    assert b"give its HOST:PORT" in finished(*EAGERMESH, "status", "--only", path).stderr
+
+
 def use_by_loopback():
     with em.connect({"worker": [f"127.0.0.1:{GRPC_PORT}"]}) as context:
         mesh = em.ShardedDevice(context.workers)

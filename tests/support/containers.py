@@ -40,6 +40,7 @@ def _isolated(folder, command, readable, writable=(), scratch=(), read_only=Fals
             target = Path(f"{root}{path}")
             steps += [["mkdir", "-p", target]] if os.path.isdir(source) else [["install", "-D", "/dev/null", target]]
             steps += [["mount", "-o", f"bind,{mode}", source, target]]
+    steps += [["ln", "-s", "/proc/self/fd", f"{root}/dev/fd"]]  # as the OCI runtime specification asks
     if read_only:
         steps += [["mount", "-o", "remount,bind,ro", root]]
     steps += [["exec", "chroot", root, *command]]
