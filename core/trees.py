@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.core.foreign import metadata_of, with_metadata
 
 MAX_DEPTH = 64
 MAX_SHARED_DEPTH = 32  # of a tree that is sent to other ranks or saved
@@ -46,7 +47,7 @@ def flatten_sorted(tree: Any) -> tuple[list[Any], Structure]:
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any], like: Any = None) -> Any:
-    """`like` is a tree that `flatten_sorted` took apart. The new dicts get their keys in its order."""
+    """`like` is a tree that `flatten_sorted` took apart. The new dicts get their keys in its order, and its metadata."""
     return _unflatten(structure, iter(leaves), like)
 
 
@@ -189,4 +190,7 @@ def _unflatten(structure: Structure, leaves: Iterator[Any], like: Any) -> Any:
         models = like if keys is None else [like[key] for key in keys]
         items = [_unflatten(child, leaves, model) for child, model in zip(children, models, strict=True)]
     container = _make_container(kind, keys, items)
-    return container if like is None or keys is None else dict.fromkeys(like) | container
+    if like is None or keys is None:
+        return container
+    ordered = dict.fromkeys(like) | container
+    return ordered if type(like) is dict else with_metadata(ordered, metadata_of(like))

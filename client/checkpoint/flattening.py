@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,12 @@ from eagermesh.client.tensors.tensor import Tensor
 from eagermesh.core.catalog.checkpoint import DIGEST
 from eagermesh.core.dtypes import Array, dtype_code, is_masked
 from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.core.foreign import from_torch, is_pending, is_torch, metadata_of
 from eagermesh.core.trees import MAX_SHARED_DEPTH
 
 Path = tuple[str, ...]
+
+METADATA_LABEL = "[metadata]"  # of a state dict's. It is not JSON, so no key has it
 
 _MUTABLE = (Tensor, np.ndarray, Mapping, list, set, bytearray)  # of any other value, a copy is as good
 _SPECIAL = re.compile("[%/\ud800-\udfff]")
@@ -42,7 +45,7 @@ class Flattener:
         self.joined: list[tuple[str, int | None, list[str]]] = []  # as the manifest's `Joined`
         self.facts: list[tuple[str, Any]] = []  # the place and the description of every node
         self.ties: list[tuple[Path, Path]] = []  # a place, and the first place that holds the same object
-        self._first_places: dict[int, tuple[Path, Any]] = {}  # by id, with the object, so that no other takes its id
+        self._first_places: dict[Hashable, tuple[Path, Any]] = {}  # with the object, so that no other takes its place
         self._snapshot, self._fetch = snapshot, fetch
         self._load: Counter[str] = Counter()  # the bytes that each device is to write
 
@@ -59,10 +62,11 @@ class Flattener:
                     f"two keys in {place_of(path)} would be saved alike, as NaNs are; change one"
                 )
             order = sorted(range(len(pairs)), key=texts.__getitem__)
-            self._note(path, ["dict", [pairs[index][0] for index in order]])
+            metadata = [] if metadata_of(value) is None else [metadata_of(value)]
+            self._note(path, ["state dict" if metadata else "dict", [pairs[index][0] for index in order]])
             for index in order:
                 pairs[index][1] = self.node(items[index][1], (*path, label_of(pairs[index][0])))
-            return ["dict", pairs]
+            return ["dict", pairs, *(self.node(each, (*path, METADATA_LABEL)) for each in metadata)]
         if isinstance(value, list | tuple):
             kind = "list" if isinstance(value, list) else "tuple"
             self._note(path, [kind, len(value)])
@@ -76,12 +80,17 @@ class Flattener:
             name = _name(path)
             self.arrays[name] = np.asarray(value)
             return self._note(path, ["array", name])
+        if is_torch(value):
+            self.arrays[_name(path)] = _array_of_torch(value, path)
+            return self._note(path, ["torch", _name(path)])
         return self._note(path, key_node(value, path))
 
     def _note_identity(self, value: Any, path: Path) -> None:
         first = path
         if isinstance(value, _MUTABLE):
             first = self._first_places.setdefault(id(value), (path, value))[0]
+        elif is_torch(value):
+            first = self._first_places.setdefault(_identity_of_torch(value, path), (path, value))[0]
         if first != path:
             self.ties.append((path, first))
             self._note(path, ["the same object as", place_of(first)])
@@ -120,6 +129,20 @@ class Flattener:
 
     def _device_of(self, handle: Handle) -> str | None:
         return str(handle.device) if isinstance(handle.device, RemoteDevice) and not self._fetch else None
+
+
+def _array_of_torch(tensor: Any, path: Path) -> Array:
+    try:
+        return from_torch(tensor)
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"cannot save {place_of(path)}: {error}") from None
+
+
+def _identity_of_torch(tensor: Any, path: Path) -> Hashable:
+    """A state dict holds a tied weight as several objects, which view the same memory in the same way."""
+    if is_pending(tensor) or not (array := _array_of_torch(tensor, path)).size:
+        return id(tensor)
+    return array.ctypes.data, array.dtype, array.shape, array.strides
 
 
 def _are_equal(parts: Sequence[Handle]) -> bool:

@@ -14,7 +14,7 @@ from eagermesh.core.storage.paths import SHARD_PATTERN, StorageError
 from eagermesh.core.storage.shards import Entry, Shard, read_joined, read_shard
 
 FORMAT = "eagermesh-checkpoint"
-VERSION = 2
+VERSION = 3
 _LARGEST = 2**53 - 1  # that any JSON parser reads exactly
 
 _NAME = re.compile(r"step-(0|[1-9][0-9]*)\.manifest\.json")
@@ -73,10 +73,23 @@ class Manifest:
             "tensors": [entry._asdict() for entry in self.tensors.values()],
             "joined": [joined._asdict() for joined in self.joined.values()],
         }
-        if not self.joined:  # then it is version 1, which more releases can open
+        if not self.joined:
             del body["joined"]
-        whole = {"format": FORMAT, "version": VERSION if self.joined else 1, "crc32c": _checksum(body), "body": body}
+        # The lowest that will do, which the most releases can open.
+        version = 3 if any(map(_holds_pytorch, [self.tree, *(self.per_rank or ())])) else 2 if self.joined else 1
+        whole = {"format": FORMAT, "version": version, "crc32c": _checksum(body), "body": body}
         return json.dumps(whole, separators=(",", ":")).encode() + b"\n"
+
+
+def _holds_pytorch(node: Any) -> bool:
+    match node:
+        case ["torch", _] | ["dict", _, _]:
+            return True
+        case ["dict", pairs]:
+            return any(_holds_pytorch(item) for _, item in pairs)
+        case ["list" | "tuple", items]:
+            return any(map(_holds_pytorch, items))
+    return False
 
 
 def manifest_name(step: int) -> str:

@@ -18,6 +18,7 @@ from eagermesh.client.state.variable import Variable
 from eagermesh.client.tensors.effects import out_of_turn
 from eagermesh.client.tensors.tensor import Tensor
 from eagermesh.core.errors import Error, MismatchError
+from eagermesh.core.foreign import to_torch
 from eagermesh.core.ops.split import Split
 from eagermesh.core.storage.folders import Folder
 from eagermesh.core.storage.paths import StorageError
@@ -108,7 +109,7 @@ class _Rebuilder:
         if id(node) in self._existing:
             return
         match node:
-            case ["array", name]:
+            case ["array" | "torch", name]:
                 self._want(None, name)
             case ["variable", tensor, bool()]:
                 self._plan_on(self._home(tensor), tensor)
@@ -146,6 +147,8 @@ class _Rebuilder:
         match node:
             case ["array", name]:
                 return self._values[None, name]
+            case ["torch", name]:
+                return to_torch(self._values[None, name])
             case ["variable", tensor, trainable]:
                 value = self.build(tensor)
                 return Variable(value, device=value.device, trainable=trainable)

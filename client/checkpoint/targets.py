@@ -51,7 +51,7 @@ def _paired(value: Any, node: Any, path: Path, step: int) -> Iterator[tuple[Vari
         return
     saved: dict[str, Any] = {}
     match node:
-        case ["dict", pairs] if isinstance(value, Mapping):
+        case ["dict", pairs, *_] if isinstance(value, Mapping):
             saved = {label_of(key): item for key, item in pairs}
         case ["list" | "tuple", items] if not isinstance(value, Mapping):
             saved = {str(index): item for index, item in enumerate(items)}
@@ -71,7 +71,7 @@ def _fitting(variable: Variable, path: Path, node: Any, manifest: Manifest) -> A
     match node:
         case ["variable", tensor, _]:
             pass
-        case ["array", name]:
+        case ["array" | "torch", name]:
             tensor = ["tensor", name, None]
         case ["tensor" | "sharded" | "parallel", *_]:
             tensor = node

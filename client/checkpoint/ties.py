@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from eagermesh.client.checkpoint.flattening import Path, label_of
+from eagermesh.client.checkpoint.flattening import METADATA_LABEL, Path, label_of
 
 
 def with_ties(node: Any, path: Path, ties: Mapping[Path, Path], first_nodes: dict[Path, Any]) -> Any:
@@ -14,9 +14,10 @@ def with_ties(node: Any, path: Path, ties: Mapping[Path, Path], first_nodes: dic
     first = ties.get(path, path)
     if first not in first_nodes:
         match node:
-            case ["dict", pairs]:
+            case ["dict", pairs, *metadata]:
                 pairs = [[key, with_ties(item, (*path, label_of(key)), ties, first_nodes)] for key, item in pairs]
-                node = ["dict", pairs]
+                metadata = [with_ties(each, (*path, METADATA_LABEL), ties, first_nodes) for each in metadata]
+                node = ["dict", pairs, *metadata]
             case ["list" | "tuple" as kind, items]:
                 node = [kind, [with_ties(item, (*path, str(n)), ties, first_nodes) for n, item in enumerate(items)]]
         first_nodes[first] = node

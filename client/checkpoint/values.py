@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from eagermesh.core.dtypes import as_dtype
+from eagermesh.core.foreign import with_metadata
 
 PLAIN_TYPES = (type(None), bool, int, float, complex, str, bytes, bytearray, np.generic)
 COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
@@ -62,6 +63,8 @@ def _value(node: Any, inner: Callable[[Any], Any], leaf: Callable[[Any], Any]) -
             return np.frombuffer(bytes.fromhex(digits), as_dtype(dtype))[0]
         case ["dict", pairs]:
             return {inner(key): inner(item) for key, item in pairs}
+        case ["dict", pairs, metadata]:
+            return with_metadata({inner(key): inner(item) for key, item in pairs}, inner(metadata))
         case [kind, items] if kind in COLLECTIONS:
             return COLLECTIONS[kind](map(inner, items))
     return leaf(node)

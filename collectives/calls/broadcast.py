@@ -13,7 +13,7 @@ from eagermesh.collectives.calls.fused_call import Leaves, Results, Transfer, ru
 from eagermesh.collectives.calls.session import OPENING_ONLY, Method, Session, Statement
 from eagermesh.collectives.calls.signature import Signature
 from eagermesh.collectives.calls.table import Collective, Moving, Options, Peers, Takes, define
-from eagermesh.collectives.calls.values import Flavour, Result, checked_rank, take_to_move
+from eagermesh.collectives.calls.values import Flavour, Result, checked_rank, take_text_too, take_to_move
 from eagermesh.core import trees
 from eagermesh.core.dtypes import Array
 from eagermesh.core.errors import InvalidArgumentError
@@ -33,7 +33,7 @@ def broadcast(session: Session, root: int, x: Any, out: Any) -> Any:
     if x is None:
         return _receive(session, root, session.exchange(signature, OPENING_ONLY))
     if isinstance(x, CONTAINERS):
-        return _broadcast_container(session, signature, Leaves(x), out)
+        return _broadcast_container(session, signature, Leaves(x, take_text_too), out)
     value = take_to_move(x)
     result = Result(value.array.shape, value.array.dtype, out, value.array)
     _broadcast_array(session, signature._replace(flavour=value.flavour), value.array, result.array)

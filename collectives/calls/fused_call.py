@@ -19,14 +19,14 @@ from eagermesh.native import pool
 class Leaves:
     """A container, taken apart."""
 
-    def __init__(self, container: Any) -> None:
+    def __init__(self, container: Any, take_leaf: Callable[[Any], Value] = take) -> None:
         self.container = container
         self.arrays, self.structure = trees.flatten_sorted(container)
         self.skeleton = skeleton_of(self.structure)
         self.values: list[Value] | None = None  # unless all leaves were packed arrays already
         forms = fusion.describe(self.arrays, False)
         if forms is None:
-            self.values = [take(leaf) for leaf in self.arrays]
+            self.values = [take_leaf(leaf) for leaf in self.arrays]
             self.arrays = [value.array for value in self.values]
             forms = fusion.encode_forms((array.dtype, array.shape) for array in self.arrays)
         self.forms: bytes = forms
@@ -55,6 +55,10 @@ class Results:
             for destination, (dtype, shape) in zip(self._destinations, fusion.decode_forms(forms), strict=True):
                 if misfit := destination.misfit(shape, dtype):
                     raise InvalidArgumentError(f"a leaf of the result has {misfit}")
+            memories = [memory for each in self._destinations if (memory := each.memory) is not None]
+            if len(memories) == len(leaves) and not _crossed(source.arrays, memories):
+                self.arrays = memories
+                return
         self.arrays = fusion.allocate(forms)
 
     def finish(self, restore: Callable[[list[Array]], Any]) -> Any:

@@ -14,6 +14,7 @@ from eagermesh.collectives.calls import opaque
 from eagermesh.collectives.calls.values import Flavour, TensorFactory, take, take_to_move
 from eagermesh.core.dtypes import Array, bytes_of, dtype_code, dtype_from_code
 from eagermesh.core.errors import InvalidArgumentError
+from eagermesh.core.foreign import is_torch, metadata_of, with_metadata
 from eagermesh.core.tensor_like import TensorLike
 from eagermesh.core.trees import MAX_SHARED_DEPTH
 
@@ -22,7 +23,7 @@ _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "froze
 _BINARIES: dict[str, Any] = {"bytes": bytes, "bytearray": bytearray}
 _STRINGS = np.dtypes.StringDType()
 
-AS_OBJECT = 4  # in place of a signature's flavour: the values are the bytes of `encode`
+AS_OBJECT = len(Flavour)  # in place of a signature's flavour: the values are the bytes of `encode`
 
 
 class TooLargeError(Exception):
@@ -80,7 +81,7 @@ def _tagged(value: Any, encoding: _Encoding, depth: int) -> Any:
         return value
     if type(value) is np.ndarray and value.dtype == _STRINGS:  # whose memory holds pointers
         return ["strings", value.shape, *(_tagged(text, encoding, depth) for text in value.reshape(-1).tolist())]
-    if isinstance(value, np.ndarray | np.generic | TensorLike) and not isinstance(value, bytes):
+    if (isinstance(value, np.ndarray | np.generic | TensorLike) and not isinstance(value, bytes)) or is_torch(value):
         described: Any = value
         encoding.count(math.prod(described.shape) * described.dtype.itemsize)
         array, flavour, _ = take_to_move(value)
@@ -104,7 +105,9 @@ def _tagged(value: Any, encoding: _Encoding, depth: int) -> Any:
     if isinstance(value, Mapping):
         encoding.count(4 * len(value))
         name = "ordered" if encoding.keep_kinds and isinstance(value, collections.OrderedDict) else "dict"
-        return [name, *(_tagged(part, encoding, depth + 1) for entry in value.items() for part in entry)]
+        tagged = [name, *(_tagged(part, encoding, depth + 1) for entry in value.items() for part in entry)]
+        metadata = metadata_of(value)
+        return tagged if metadata is None else ["state", tagged, _tagged(metadata, encoding, depth + 1)]
     if encoding.keep_kinds and isinstance(value, tuple) and hasattr(value, "_fields"):
         return ["named", type(value).__name__, value._fields, _tagged(tuple(value), encoding, depth)]
     for name, kind in _COLLECTIONS.items():
@@ -151,6 +154,8 @@ def decode(data: Array, make_tensor: TensorFactory) -> Any:
                 values = list(map(untagged, parts))
                 entries = zip(values[::2], values[1::2], strict=True)
                 return dict(entries) if name == "dict" else collections.OrderedDict(entries)
+            case ["state", items, metadata]:
+                return with_metadata(untagged(items), untagged(metadata))
             case ["named", str(name), [*fields], items]:
                 return _named_tuple(name, *fields)(*untagged(items))
             case [name, size] if name in _BINARIES:

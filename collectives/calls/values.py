@@ -12,7 +12,7 @@ import numpy as np
 from eagermesh.collectives.calls import opaque
 from eagermesh.core.dtypes import Array, DType, as_dtype, is_masked, packed
 from eagermesh.core.errors import InvalidArgumentError
-from eagermesh.core.foreign import is_pending, resolved
+from eagermesh.core.foreign import from_torch, is_pending, is_torch, note_written, resolved, to_torch
 from eagermesh.core.tensor_like import TensorLike
 from eagermesh.native import pool
 
@@ -30,11 +30,19 @@ class Flavour(IntEnum):
     PYTHON_SCALAR = 1
     NUMPY_SCALAR = 2
     TENSOR = 3
+    TORCH = 4
+    TEXT = 5  # only as a leaf of a broadcast
 
     def restore(self, array: Array, make_tensor: TensorFactory) -> Any:
         if self is Flavour.TENSOR:
             return make_tensor(array)
-        if self is Flavour.ARRAY or array.ndim:
+        if self is Flavour.ARRAY:
+            return array
+        if self is Flavour.TORCH:
+            return to_torch(array)
+        if self is Flavour.TEXT:
+            return array.tobytes().decode(errors="surrogatepass")
+        if array.ndim:
             return array
         return array.item() if self is Flavour.PYTHON_SCALAR else array[()]
 
@@ -61,7 +69,9 @@ def take(x: object) -> Value:
         raise InvalidArgumentError("a Python integer must fit in int64")
     if isinstance(x, int | float | complex):
         return Value(np.asarray(x), Flavour.PYTHON_SCALAR, x)
-    view = _view_of(resolved(x), "expected an array, a tensor or a number", _OTHER_CALLS)
+    if is_torch(x):
+        return Value(packed(from_torch(x)), Flavour.TORCH, x)
+    view = _view_of(x, "expected an array, a tensor or a number", _OTHER_CALLS)
     return Value(packed(view), Flavour.ARRAY, x)
 
 
@@ -73,10 +83,19 @@ def take_to_move(x: object) -> Value:
     return take(x)
 
 
+def take_text_too(x: object) -> Value:
+    """For a leaf of a broadcast, since an optimiser's state may hold its parameters' names."""
+    if isinstance(x, str):
+        return Value(np.frombuffer(x.encode(errors="surrogatepass"), np.uint8), Flavour.TEXT, x)
+    return take(x)
+
+
 def _view_of(x: Any, expectation: str, advice: str = "") -> Array:
     """The memory of anything with DLPack or the buffer protocol."""
     if isinstance(x, np.ndarray):
         return np.asarray(x)
+    if is_torch(x):
+        return from_torch(x)
     try:
         return np.from_dlpack(x) if hasattr(x, "__dlpack__") else np.asarray(memoryview(x))
     except TypeError:
@@ -98,7 +117,7 @@ class Destination:
     def __init__(self, out: Any) -> None:
         self._out: Any = out
         # A PyTorch view with a pending sign cannot be written through its memory, so a copy stands in for it.
-        self._stand_in = resolved(out) if is_pending(out) else None
+        self._stand_in = resolved(out.detach()) if is_pending(out) else None
         written = out if self._stand_in is None else self._stand_in
         self._view = None if isinstance(out, TensorLike) else _view_of(written, "out must be an array or a tensor")
         if self._view is not None and not self._view.flags.writeable:
@@ -125,7 +144,8 @@ class Destination:
         elif result is not self._view:
             self._view[...] = result
         if self._stand_in is not None:
-            self._out.copy_(self._stand_in)
+            self._out.detach().copy_(self._stand_in)
+        note_written(self._out)
         return self._out
 
 

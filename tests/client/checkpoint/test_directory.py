@@ -79,7 +79,7 @@ def test_a_damaged_shard_is_named(tmp_path, damage, words):
         (lambda text: text.replace('["seed",1]', '["seed",2]'), "manifest.json' is damaged: it fails its checksum"),
         (lambda text: text[:50], "is damaged"),
         (lambda text: "[]", "is damaged"),
-        (lambda text: json.dumps({"format": "eagermesh-checkpoint", "version": 3}), r"version 3, .* upgrade"),
+        (lambda text: json.dumps({"format": "eagermesh-checkpoint", "version": 4}), r"version 4, .* upgrade"),
     ],
 )
 def test_an_unreadable_manifest_is_refused_and_its_shards_are_kept(tmp_path, damage, words):
