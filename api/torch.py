@@ -1,4 +1,4 @@
-"""Importing this module makes "eagermesh" a backend of `torch.distributed`."""
+"""Importing this module makes "eagermesh" a backend of `torch.distributed`, whose jobs can outlive a rank."""
 
 import importlib.util
 
@@ -21,7 +21,8 @@ if not _torch.distributed.is_available():
     raise ImportError("eagermesh.torch needs torch.distributed, which this build of PyTorch lacks", name="torch")
 
 from eagermesh.client.pytorch import backend as _backend  # noqa: E402
+from eagermesh.client.pytorch.recovery import rejoin, shrink, waiting_tasks  # noqa: E402
 
-__all__: list[str] = []
+__all__ = ["rejoin", "shrink", "waiting_tasks"]
 
 _backend.register()

@@ -71,12 +71,12 @@ def measure(
         return json.load(answer)
 
 
-def measure_in_torch(peer: str, ranks: int, workload: str, sizes: dict[str, int]) -> dict[str, Any]:
+def measure_in_torch(peer: str, ranks: int, module: str, sizes: dict[str, int]) -> dict[str, Any]:
     """Paired figures of the PyTorch backend and Gloo, by size or model."""
-    print(f"  eagermesh and gloo, {ranks} ranks: {workload}", flush=True)
+    print(f"  eagermesh and gloo, {ranks} ranks: {module}", flush=True)
     with tempfile.NamedTemporaryFile("r") as answer:
-        job = json.dumps(dataclasses.asdict(Job(peer, [workload], sizes, False, answer.name)))
-        command: list[object] = [PEERS[peer].python, "-m", "benchmarks.torch_rank", job]
+        job = json.dumps(dataclasses.asdict(Job(peer, [], sizes, False, answer.name)))
+        command: list[object] = [PEERS[peer].python, "-m", f"benchmarks.{module}", job]
         common = {
             "BENCH_EAGERMESH_SITE": sysconfig.get_path("platlib"),
             "EAGERMESH_TRANSPORT": "shm",

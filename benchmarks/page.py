@@ -23,7 +23,7 @@ _TITLES = {
     "step": "training",
     "arrays": "sharded tensors",
     "torch": "all-reduce in PyTorch",
-    "ddp": "DDP training",
+    "torch_steps": "training in PyTorch",
 }
 
 
@@ -48,7 +48,7 @@ def render(name: str, rows: list[Row]) -> str:
         return _beside_peers(rows)
     if name == "arrays":
         return _beside_peers(rows, with_means=True)
-    if name == "ddp":
+    if name == "torch_steps":
         return _steps_a_second(rows)
     if name in ("workers", "sharded"):
         return _markdown(["Measure", "Result"], [[row["measure"], row["value"]] for row in rows], text_columns=1)

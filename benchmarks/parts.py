@@ -62,10 +62,9 @@ def against_frameworks(peers: tuple[str, ...], ranks: int, sizes: dict[str, int]
     return {peer: rows(peer) for peer in peers}
 
 
-def in_torch(name: str, peers: tuple[str, ...], ranks: int, sizes: dict[str, int]) -> Tables:
-    """`name` is that of the workload and of its table."""
-    figures = jobs.measure_in_torch(peers[0], ranks, name, sizes)
-    return {name: [{"ranks": ranks, "size": size, "peer": "Gloo", **row} for size, row in figures.items()]}
+def in_torch(module: str, table: str, peers: tuple[str, ...], ranks: int, sizes: dict[str, int]) -> Tables:
+    figures = jobs.measure_in_torch(peers[0], ranks, module, sizes)
+    return {table: [{"ranks": ranks, "size": size, "peer": "Gloo", **row} for size, row in figures.items()]}
 
 
 def download_model() -> None:
@@ -146,8 +145,10 @@ PARTS = {
     "calls": Part(("openmpi",), partial(against_mpi, {call: call for call in OTHER_CALLS})),
     "fused": Part(MPIS, fused),
     "frameworks": Part(("gloo", "tensorflow"), against_frameworks),
-    "torch": Part(("gloo",), partial(in_torch, "torch"), ranks=(2,)),
-    "ddp": Part(("transformers", "gloo"), partial(in_torch, "ddp"), ranks=(2,), download=download_model),
+    "torch": Part(("gloo",), partial(in_torch, "torch_rank", "torch"), ranks=(2,)),
+    "torch-steps": Part(
+        ("transformers", "gloo"), partial(in_torch, "torch_steps", "torch_steps"), ranks=(2,), download=download_model
+    ),
     "fresh": Part((), without_out),
     "footprint": Part((), footprint),
     "remote-ops": Part(("tensorflow", "torch-rpc", "ray"), partial(on_one_worker, "remote_ops"), ranks=(1,)),

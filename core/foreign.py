@@ -1,4 +1,4 @@
-"""PyTorch's tensors and state dicts as arrays and dicts, and back. PyTorch is used only if the program has imported it."""
+"""PyTorch's tensors and state dicts as arrays and dicts, and back. Only the program ever imports PyTorch."""
 
 import copy
 import sys

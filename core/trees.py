@@ -47,7 +47,7 @@ def flatten_sorted(tree: Any) -> tuple[list[Any], Structure]:
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any], like: Any = None) -> Any:
-    """`like` is a tree that `flatten_sorted` took apart. The new dicts get their keys in its order, and its metadata."""
+    """`like` is a tree that `flatten_sorted` took apart. The new dicts get its order of keys, and its metadata."""
     return _unflatten(structure, iter(leaves), like)
 
 

@@ -13,6 +13,7 @@ SOURCES = sorted(path for layer in LAYERS for path in (ROOT / layer).rglob("*.py
 FOREIGN = {"_getframe", "_current_frames", "_get_running_loop", "_exit", "_C", "_rendezvous_handlers", "_ARRAY_API"}
 FOREIGN |= {"_replace", "_asdict", "_make", "_fields", "_release_save", "_acquire_restore"}
 FOREIGN |= {"_condition", "_done_callbacks", "_invoke_callbacks", "_waiters"}
+FOREIGN |= {"_reset_state"}
 
 
 def is_private(name):

@@ -2,22 +2,22 @@
 
 import importlib
 import os
-import socket
 from collections.abc import Iterator
 from datetime import timedelta
+from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
 import torch.distributed as dist
 
-from eagermesh.client.joining.join import Membership, join
+from eagermesh.client.joining.join import join
+from eagermesh.client.pytorch import seats
+from eagermesh.collectives.group import Group
 from eagermesh.core.cluster import settings
-
-_LOOPBACK = "127.0.0.1"
+from eagermesh.core.concurrency.deadline import Deadline
 
 _handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
 _torch_handler = _handlers["env"]
-_unclaimed: list[Membership] = []
 
 
 def install() -> None:
@@ -26,11 +26,6 @@ def install() -> None:
         rank, size = _place().values()
         os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
         _handlers["env"] = _rendezvous
-
-
-def claim_membership() -> Membership | None:
-    """The one through which the running `init_process_group` got its store, if it did."""
-    return _unclaimed.pop() if _unclaimed else None
 
 
 def _place() -> dict[str, str]:
@@ -43,33 +38,18 @@ def _rendezvous(url: str, timeout: timedelta = dist.default_pg_timeout, **option
     if size != _place()["world_size"]:  # a job of the script's own making
         yield from _torch_handler(url, timeout, **options)
         return
-    membership = join(startup_timeout=timeout.total_seconds())
-    _unclaimed.append(membership)
-    try:
-        group = membership.group
-        rank = int(asked.get("rank", group.rank))
-        store = _open_store(membership, timeout)
-        if not group.all_reduce(rank == group.rank, "all"):  # the script renumbers the ranks
-            _release(membership)
+    deadline = Deadline(timeout.total_seconds())
+    seat = seats.Seat(join(startup_timeout=deadline.seconds), is_launched=True)
+    with seats.offering(seat):  # `init_process_group` drops this generator as it returns
+        # A restarted task has met the survivors' rejoin(), and from here on makes the same calls as they do.
+        is_restarted = bool(seat.group.generation)
+        store = seat.new_store(deadline, partial(_rejoin, deadline) if is_restarted else None)
+        group = seat.group
+        rank = group.rank if is_restarted else int(asked.get("rank", group.rank))
+        if not is_restarted and not group.all_reduce(rank == group.rank, "all"):  # the script renumbers the ranks
+            seats.withdraw(seat)
         yield store, rank, group.size
-    finally:  # `init_process_group` drops this generator as it returns
-        _release(membership)
 
 
-def _release(membership: Membership) -> None:
-    if any(each is membership for each in _unclaimed):
-        _unclaimed.clear()
-        membership.close()
-
-
-def _open_store(membership: Membership, timeout: timedelta) -> Any:
-    group, seconds = membership.group, timeout.total_seconds()
-    if group.rank:
-        return dist.TCPStore(_LOOPBACK, group.broadcast(None, timeout=seconds), group.size, timeout=timeout)
-    # Left to bind a port itself, the store would listen on every interface.
-    with socket.create_server((_LOOPBACK, 0), backlog=group.size) as listener:
-        port = listener.getsockname()[1]
-        options = {"timeout": timeout, "wait_for_workers": False, "master_listen_fd": listener.detach()}
-    store = dist.TCPStore(_LOOPBACK, port, group.size, is_master=True, **options)
-    group.broadcast(port, timeout=seconds)
-    return store
+def _rejoin(deadline: Deadline, group: Group) -> Group:
+    return group.rejoin(timeout=deadline.remaining())

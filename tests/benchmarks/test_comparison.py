@@ -75,10 +75,10 @@ def test_remote_ops_show_each_peer_beside_one_time_of_ours(docs):
 
 
 @pytest.mark.slow
-def test_ddp_is_shown_in_steps_a_second(docs):
+def test_training_in_pytorch_is_shown_in_steps_a_second(docs):
     row = {"ranks": 2, "size": "a model", "peer": "Gloo", "ours": 400_000, "theirs": 500_000, "ratio": 1.25}
-    compare.publish(docs, "ddp", {"machine": "an abacus", "versions": [], "tables": {"ddp": [row]}})
-    assert blocks(docs)["ddp"].endswith("| a model | 2.50 | 2.00 | 1.25 |")
+    compare.publish(docs, "torch-steps", {"machine": "an abacus", "versions": [], "tables": {"torch_steps": [row]}})
+    assert blocks(docs)["torch_steps"].endswith("| a model | 2.50 | 2.00 | 1.25 |")
 
 
 def test_the_step_is_timed_only_if_it_gives_numpys_losses(monkeypatch):
