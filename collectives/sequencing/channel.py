@@ -281,7 +281,7 @@ class Channel:
             self._lanes.by_rank.update(lanes.by_rank)
             return lanes.by_rank
 
-        linker = replace(self._state.linker, title=f"opening links for {wait.call}", obstacle=obstacle)
+        linker = replace(self._state.linker, title=f"opening rank {self._roster.rank}'s links", obstacle=obstacle)
         watched = shield.watch(wait.deadline, f"rank {self._roster.rank}", "a collective")
         deadline = WatchedDeadline(watched, partial(self._roster.obstacle, wait.call, self._engine.number, ()))
         return shield.run(link)

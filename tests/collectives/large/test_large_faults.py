@@ -1,5 +1,6 @@
 """Losses and elections in groups that link lazily, among real processes."""
 
+import contextlib
 import ctypes
 import os
 import resource
@@ -80,7 +81,8 @@ def lose_and_shrink(victims, blow):
     )[1]
     canvass.STALL_SECS = 20  # so that a busy machine does not make it follow more
     with em.init() as world:
-        world.barrier()
+        with contextlib.suppress(em.PeerLostError):  # a victim may finish it first
+            world.barrier()
         if world.rank in victims:
             os.kill(os.getpid(), blow)
             with pytest.raises(em.AbortedError, match="was left out"):
@@ -115,7 +117,6 @@ def test_a_frozen_rank_is_left_out_and_learns_so_when_everyone_else_has_gone():
 def shrink_after_a_false_report():
     canvass.HEARSAY_SECS = 30
     with em.init() as world:
-        world.barrier()
         if world.rank == 4:
             world.state.monitor._relayed.tell_of_loss(STRANGER, "it fell silent", True)
         elif world.rank != STRANGER:
@@ -179,7 +180,7 @@ def test_a_death_while_the_group_forms_is_named_by_ranks_that_do_not_watch_it(st
 def interrupt_the_opening_of_a_link():
     def hold(self, sock, note):
         if note["label"].endswith("/collectives/3/0") and not interrupted:
-            interrupted.append(sock.dup())
+            interrupted.append(type(sock).from_socket(sock))
             os.kill(os.getpid(), signal.SIGINT)
         else:
             hold_at_once(self, sock, note)
@@ -245,10 +246,10 @@ def work_at_scale(victim):
             assert_same_bits(half.all_reduce(xs[world.rank]), reduced(xs[world.rank % 2 :: 2]))
             descriptors = len(list(Path("/proc/self/fd").iterdir()))
             world.barrier()
-        world.barrier()
-        if world.rank == victim:
-            die()
         with pytest.raises(em.PeerLostError) as caught:
+            world.barrier()
+            if world.rank == victim:
+                die()
             world.barrier()
         x = xs[world.rank]
         del xs[victim]
