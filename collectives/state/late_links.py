@@ -29,7 +29,7 @@ from eagermesh.links.link import Link
 
 _READY = b"+"
 # A thread that is dialling a silent host cannot be woken. It ends by itself, and closes what it has opened.
-_JOIN_SECS = 0.2
+_JOIN_SECS = 1.0
 
 
 class Correspondent(Protocol):
