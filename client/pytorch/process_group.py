@@ -24,6 +24,7 @@ from eagermesh.client.pytorch.pending_views import has_pending, through_copies
 from eagermesh.client.pytorch.work import Work, all_of
 from eagermesh.collectives.calls.reduce import all_reduce
 from eagermesh.collectives.group import Group
+from eagermesh.collectives.sequencing import callbacks
 from eagermesh.core.concurrency.futures import CallFuture
 from eagermesh.core.errors import Error, InvalidArgumentError
 
@@ -67,6 +68,7 @@ class ProcessGroup(dist.ProcessGroup, dispatching.Runner):  # type: ignore[misc]
             [tensor], opts = args
             if (
                 not (opts.asyncOp or dispatching.count_modes() or profiling.is_on())
+                and not callbacks.running  # a callback's call may outlive an interrupt, and so the borrowed memory
                 and (array := borrowed(tensor)) is not None
                 and (name := reducing.NAMES[array.dtype.kind].get(reducing.code_of(opts.reduceOp)))
             ):
