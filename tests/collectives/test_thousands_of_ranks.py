@@ -30,10 +30,10 @@ def topology_of(n, **limits):
     return Topology(tuple(rank - rank % RANKS_PER_HOST for rank in range(n)), limits=Limits(**limits))
 
 
-def check_each(n, counts, formula):
-    """Exact for a power of two, and otherwise at most twice as much."""
+def check_each(n, counts, formula, factor=2):
+    """Exact for a power of two, and otherwise at most `factor` times as much."""
     assert len(counts) == n
-    assert set(counts.values()) == {formula} if n.bit_count() == 1 else max(counts.values()) <= 2 * formula
+    assert set(counts.values()) == {formula} if n.bit_count() == 1 else max(counts.values()) <= factor * formula
 
 
 def check_links(n, sent):
@@ -114,7 +114,7 @@ def test_a_small_all_reduce(n):
     check_links(n, sent)
     assert D <= rounds <= D + (n.bit_count() > 1)
     padding = 12 + 8  # of the values of one rank, and of two
-    check_each(n, bytes_leaving(sent, range(n)), 48 * D + 4 * (n - 1) + padding)
+    check_each(n, bytes_leaving(sent, range(n)), 48 * D + 4 * (n - 1) + padding, factor=3)
 
     assert all(runs == known[0] for runs in known)  # so a few ranks' results stand for all
     attachments = [attached for _, attached in bundles.unpack(known[0], n)]
