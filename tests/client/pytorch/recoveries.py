@@ -96,12 +96,16 @@ def down_to_one():
             stale(torch.ones(2)).sum().backward()
 
     # Task 2 dies between the election and the new store, which it would have hosted.
-    lose(1)
+    with pytest.raises(RuntimeError):
+        losing(1)
+        dist.new_group()
     if TASK == 2:
         dist.TCPStore = lambda *args, **options: die()
     eagermesh.torch.shrink()
     check_group([3, 4])
-    lose(4)
+    with pytest.raises(em.PeerLostError):
+        losing(4)
+        dist.new_group()
     with pytest.raises(em.DeadlineError, match="rejoin"):
         eagermesh.torch.rejoin(timeout=timedelta(seconds=0.2))
     eagermesh.torch.shrink()

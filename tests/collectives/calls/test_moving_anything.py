@@ -171,3 +171,14 @@ def test_one_ranks_wrong_argument_fails_the_call_everywhere(ranks, call, message
         isinstance(error, em.MismatchError | em.InvalidArgumentError) and message in str(error) for error in errors
     )
     assert ranks.each(lambda world: world.all_reduce(1)) == [3] * 3
+
+
+def test_a_broadcast_takes_text_in_a_container_and_a_reduction_does_not():
+    def run(world):
+        own = {"names": [f"é\ud800{world.rank}", ""], "rate": world.rank + 0.5}
+        with pytest.raises(em.InvalidArgumentError, match="not str"):
+            world.all_reduce(own)
+        return [world.broadcast(own, root=1), world.broadcast(own if world.rank else None, root=1)]
+
+    with thread_ranks(2) as ranks:
+        assert ranks.each(run) == [[{"names": ["é\ud8001", ""], "rate": 1.5}] * 2] * 2
