@@ -21,15 +21,39 @@ def check_episode(episode, size):
         assert event.lost and set(event.lost) <= _may_blame(episode, event.task), (
             f"wrong blame: task {event.task} named tasks {event.lost} after a {episode.kind} of {sorted(struck)}"
         )
+    for event in _of(episode.events, "aborted"):
+        assert episode.interrupted, f"task {event.task} was aborted by a {episode.kind}: {event.error}"
+    _check_interrupts(episode)
     for settled in _of(episode.events, "settled"):
         first_struck = set(episode.killed[:1]) if episode.kind == "kill during rejoin" else struck
         others = [task for task in range(size) if task not in first_struck]
-        unaware = set(others) - {event.task for event in losses}
-        assert not unaware, f"the {episode.kind} raised no PeerLostError on tasks {sorted(unaware)}"
+        told = losses if struck else _of(episode.events, "aborted") + _of(episode.events, "interrupted")
+        unaware = set(others) - {event.task for event in told}
+        error = "PeerLostError" if struck else "AbortedError"
+        assert not unaware, f"the {episode.kind} raised no {error} on tasks {sorted(unaware)}"
         expected = others if episode.can_shrink else []
         assert settled.working == expected or episode.can_shrink is None, (
             f"tasks {settled.working} went on after a {episode.kind}, not {expected}"
         )
+
+
+def check_driven_episode(episode):
+    """The client was told of the worker that it lost, and of no other loss."""
+    struck, losses = episode.killed + episode.cut_off, _of(episode.events, "lost")
+    assert losses or not struck, f"the {episode.kind} raised no PeerLostError"
+    for event in losses:
+        assert any(re.search(rf"task:{task}\b", event.error) for task in struck), (
+            f"wrong blame: after a {episode.kind} of {struck}, {event.error}"
+        )
+    _check_interrupts(episode)
+
+
+def check_transports(events, layout):
+    """The job used the links that it was meant to try."""
+    used = {transport for event in _of(events, "linked") for transport in event.transports}
+    between_hosts = "tls" if layout.encrypts else "tcp"
+    wanted = {"auto": between_hosts if layout.placement else "shm", "tcp": between_hosts}.get(layout.transport)
+    assert (wanted or layout.transport) in used, f"a job of {layout} used only {sorted(used)}"
 
 
 def check_generations(events):
@@ -80,6 +104,11 @@ def times_after_kill(episode):
         for loss in losses
     ]
     return max(loss.time for loss in losses) - killed.time, max(next_reduced) - killed.time
+
+
+def _check_interrupts(episode):
+    raised = [event.task for event in _of(episode.events, "interrupted")]
+    assert raised == episode.interrupted, f"Ctrl-C for {episode.interrupted} raised KeyboardInterrupt on {raised}"
 
 
 def _may_blame(episode, task):

@@ -3,12 +3,15 @@
 import time
 from dataclasses import dataclass, field
 
+from tests.chaos import driven_faults
+
 
 @dataclass
 class Episode:
     kind: str
     killed: list[int] = field(default_factory=list)
     cut_off: list[int] = field(default_factory=list)  # alive, but silent to the others past the heartbeat timeout
+    interrupted: list[int] = field(default_factory=list)  # by Ctrl-C
     can_shrink: bool | None = True  # whether the others must carry on without all of those; None if timing decides
     events: list = field(default_factory=list)
 
@@ -78,6 +81,19 @@ def long_freeze_during_shrink(job, episode, rng):
     job.start(episode.killed[0])
 
 
+def ctrl_c(job, episode, rng):
+    episode.interrupted.append(victim := rng.choice(job.tasks))
+    job.interrupt(victim)
+    _await_outcome(job, episode)
+
+
+def ctrl_c_during_shrink(job, episode, rng):
+    episode.interrupted.append(victim := _kill_until_shrinking(job, episode, rng))
+    job.interrupt(victim)
+    _await_outcome(job, episode)
+    job.start(episode.killed[0])
+
+
 def uneven_partition(job, episode, rng):
     _partition(job, episode, rng, lambda cut_off: 2 * len(cut_off) < job.layout.size)
 
@@ -108,10 +124,12 @@ def _partition(job, episode, rng, suits):
 
 
 def _kill_until_shrinking(job, episode, rng):
+    """Returns the first task to shrink."""
     first = len(job.events)
     _kill_one(job, episode, rng)
-    _await_beginning(job, "shrink", first)
+    shrinking = _await_beginning(job, "shrink", first)
     job.pause(rng.uniform(0, rng.choice([0.01, 0.1])))
+    return shrinking
 
 
 def _kill_one(job, episode, rng):
@@ -129,9 +147,10 @@ def _is_rejoining(job, task):
 
 def _await_beginning(job, how, first):
     def begun():
-        return any(event.kind == "began" and event.how == how for event in job.events[first:])
+        return [event.task for event in job.events[first:] if event.kind == "began" and event.how == how]
 
     job.wait(begun, f"a task to begin {how}()")
+    return begun()[0]
 
 
 def _await_outcome(job, episode):
@@ -147,7 +166,7 @@ def _await_outcome(job, episode):
 
 
 FAULTS = {
-    fault.__name__.replace("_", " "): fault
+    fault.__name__.replace("ctrl_c", "Ctrl-C").replace("_", " "): fault
     for fault in (
         kill,
         kill_during_shrink,
@@ -156,8 +175,11 @@ FAULTS = {
         brief_freeze_during_shrink,
         long_freeze,
         long_freeze_during_shrink,
+        ctrl_c,
+        ctrl_c_during_shrink,
         uneven_partition,
         even_partition,
         partition_during_shrink,
+        *driven_faults.FAULTS,
     )
 }

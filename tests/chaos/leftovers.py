@@ -19,12 +19,16 @@ def holdings():
     return found
 
 
-def held_beyond(allowed, patience=10):
-    """Other threads may take a moment to let go."""
+def lingering(find, patience=10):
+    """What `find` still gives once other threads have had a moment to let go."""
     end = time.monotonic() + patience
-    while (excess := holdings() - allowed) and time.monotonic() < end:
+    while (found := find()) and time.monotonic() < end:
         time.sleep(0.02)
-    return dict(excess)
+    return found
+
+
+def held_beyond(allowed, patience=10):
+    return dict(lingering(lambda: holdings() - allowed, patience))
 
 
 def processes_marked(mark):

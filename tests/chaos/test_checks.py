@@ -12,11 +12,12 @@ from types import SimpleNamespace as Event
 import numpy as np
 import pytest
 
+import eagermesh as em
 from eagermesh.links.arena import anonymous_file
-from tests.chaos import checks, leftovers, workload
-from tests.chaos.__main__ import plan
+from tests.chaos import checks, leftovers, sharded_workload, workload
 from tests.chaos.faults import FAULTS, Episode
-from tests.chaos.job import Layout, running_job
+from tests.chaos.job import CLIENT, Layout, running_job
+from tests.chaos.schedule import plan
 from tests.support.groups import thread_ranks
 
 
@@ -58,6 +59,15 @@ def test_every_call_notices_one_wrong_bit(pair, call):
 
     pair.each(run)
     assert "wrong result" in str(pair.errors(lambda world: run(OneBitOff(world)))[0])
+
+
+def test_a_client_notices_one_wrong_bit():
+    with em.Context({"device_count": 2}) as context:
+        table = sharded_workload.Table(context.devices, "label")
+        table.work("label")
+        table.values = table.values ^ 1
+        with pytest.raises(AssertionError, match="wrong result"):
+            table.work("label")
 
 
 def group(key, generation, members, parent=None, time=None):
@@ -108,6 +118,44 @@ def test_survivors_must_all_notice_name_the_victim_and_go_on():
     assert not checks.false_alarm(episode({0: [1, 2]}, [0], "(/task:2) was lost: it has stopped answering"))
 
 
+def test_only_ctrl_c_may_abort_a_group_and_it_must_reach_everyone():
+    def episode(interrupted, raised, aborted):
+        events = [Event(kind="interrupted", task=task) for task in raised]
+        events += [Event(kind="aborted", task=task, error="") for task in aborted]
+        return Episode("fault", interrupted=interrupted, events=[*events, Event(kind="settled", working=[0, 1, 2])])
+
+    checks.check_episode(episode([1], [1], [0, 2]), 3)
+    for complaint, wrong in {
+        "was aborted by": episode([], [], [0, 1, 2]),
+        r"no AbortedError on tasks \[2\]": episode([1], [1], [0]),
+        r"KeyboardInterrupt on \[1, 1\]": episode([1], [1, 1], [0, 2]),
+    }.items():
+        with pytest.raises(AssertionError, match=complaint):
+            checks.check_episode(wrong, 3)
+
+
+def test_a_client_must_be_told_of_the_worker_that_it_lost():
+    def episode(killed, *errors):
+        return Episode("fault", killed, events=[Event(kind="lost", task=CLIENT, error=error) for error in errors])
+
+    checks.check_driven_episode(episode([1], "task:1 was lost"))
+    for complaint, wrong in [
+        ("no PeerLostError", episode([1])),
+        ("wrong blame", episode([1], "task:10 was lost")),
+        ("wrong blame", episode([], "task:1 was lost")),
+    ]:
+        with pytest.raises(AssertionError, match=complaint):
+            checks.check_driven_episode(wrong)
+
+
+def test_a_job_must_use_the_links_that_it_was_meant_to():
+    between_hosts = Layout("auto", 3, 1, (0, 0, 1))
+    checks.check_transports([Event(kind="linked", transports=["shm", "tls"])], between_hosts)
+    for instead in ("tcp", "grpc"):
+        with pytest.raises(AssertionError, match="used only"):
+            checks.check_transports([Event(kind="linked", transports=["shm", instead])], between_hosts)
+
+
 def test_leftovers_of_each_kind_are_found():
     before, done = leftovers.holdings(), threading.Event()
     with contextlib.ExitStack() as held:
@@ -129,7 +177,7 @@ def test_leftovers_of_each_kind_are_found():
 
 
 def test_a_plan_has_the_faults_asked_for_and_follows_its_seed():
-    for count in (15, 16, 200):
+    for count in (15, 16, 300):
         jobs = list(plan(count, random.Random(1), True))
         assert sum(len(kinds) for _, kinds in jobs) == count
         assert jobs == list(plan(count, random.Random(1), True)) != list(plan(count, random.Random(3), True))

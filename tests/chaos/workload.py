@@ -11,6 +11,7 @@ DTYPES = ["f4", "f4", "f8", "f2", bfloat16, "i1", "i4", "u8", "c8"]
 # On each side of the sizes at which the algorithm changes.
 LENGTHS = [0, 1, 7, 300, 5_000, 40_000, 300_000, 2_000_000]
 _PERIOD = 1009
+_MOST_IN_ALL = 60_000_000  # elements that the ranks hold between them after an all-gather
 
 
 class Step:
@@ -22,7 +23,8 @@ class Step:
         choose = random.Random(label)
         self.call = choose.choice(CALLS)
         self.dtype, self.op = choose.choice(DTYPES), choose.choice(OPS)
-        self.length = choose.randint(0, 3) + choose.choice(LENGTHS) if choose.random() < 0.95 else 0
+        lengths = [length for length in LENGTHS if length * world.size**2 <= _MOST_IN_ALL]
+        self.length = choose.randint(0, 3) + choose.choice(lengths) if choose.random() < 0.95 else 0
         self.root, self.shared = choose.choice(self.ranks), choose.random() < 0.3
         # Inputs repeat a short pattern, so that ranks spend their time in calls and not in making and checking them.
         self.patterns = awkward_values(np.random.default_rng(choose.getrandbits(64)), self.dtype, (world.size, _PERIOD))
