@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks import chart, jobs, page
+from benchmarks import chart, jobs, network, page
 from benchmarks.parts import PARTS, Part
 from benchmarks.peers import PEERS
 from benchmarks.timing import SIZES
@@ -75,8 +75,8 @@ def main() -> None:
         for peer in part.peers:
             PEERS[peer].install()
         part.download()
-    if not jobs.leave_the_network() and any("ray" in part.peers for part in parts.values()):
-        parser.error("Ray looks for other hosts, so it runs only in a network namespace; run this as root")
+    if not network.isolate() and (needy := [name for name, part in parts.items() if part.needs_namespace]):
+        parser.error(f"the part {needy[0]} runs only in a network namespace of its own; run this as root")
     for name, part in parts.items():
         print(name, flush=True)
         warn_if_busy()

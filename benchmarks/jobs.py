@@ -1,21 +1,20 @@
 """Starts the ranks of one measurement, on loopback, and collects their answer."""
 
 import contextlib
-import ctypes
 import dataclasses
-import fcntl
 import json
 import os
 import re
+import secrets
 import select
 import socket
-import struct
 import sys
 import sysconfig
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from benchmarks.network import LOOPBACK, Interface
 from benchmarks.peers import PEERS
 from benchmarks.timing import Job
 from eagermesh.core.concurrency.deadline import Deadline
@@ -36,17 +35,6 @@ _ENVIRONMENT = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
     "RAY_USAGE_STATS_ENABLED": "0",
 }
-_CLONE_NEWNET, _SIOCSIFFLAGS, _IFF_UP = 0x40000000, 0x8914, 1
-
-
-def leave_the_network() -> bool:
-    """Some peers listen on every interface, so later processes get a network that has only loopback, if they can."""
-    if ctypes.CDLL(None).unshare(_CLONE_NEWNET):
-        print("no right to make a network namespace: traffic stays on loopback, but peers may listen beyond it")
-        return False
-    with socket.socket() as sock:
-        fcntl.ioctl(sock, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
-    return True
 
 
 def measure(
@@ -57,17 +45,26 @@ def measure(
     *,
     tcp: bool = False,
     refuse_reads: bool = False,
+    interface: Interface = LOOPBACK,
+    plaintext: bool = False,
 ) -> dict[str, Any]:
     """Figures by workload and size. Those of an MPI are paired with eagermesh's."""
     print(f"  {library}, {ranks} ranks: {', '.join(workloads)}", flush=True)
+    link = {"GLOO_SOCKET_IFNAME": interface.name, "EAGERMESH_PLAINTEXT": "1" * plaintext}
+    if interface != LOOPBACK:
+        link |= {
+            "EAGERMESH_RENDEZVOUS": f"{interface.address}:{free_ports(1)[0]}",
+            "EAGERMESH_TOKEN": secrets.token_hex(),
+        }
     with tempfile.NamedTemporaryFile("r") as answer:
         job = json.dumps(dataclasses.asdict(Job(library, workloads, sizes, refuse_reads, answer.name)))
         if library in ("openmpi", "mpich", "intelmpi"):
-            output_of([_mpiexec(library, ranks, job, tcp, refuse_reads)])
+            command, env = _mpiexec(library, ranks, job, tcp, refuse_reads, interface)
+            output_of([(command, env | link)])
         else:
             python = PEERS[library].python if library in PEERS else sys.executable
             command = [python, "-m", "benchmarks.lone_rank", job]
-            output_of([(command, env) for env in _rank_environments(library, ranks, tcp)])
+            output_of([(command, env | link) for env in _rank_environments(library, ranks, tcp)])
         return json.load(answer)
 
 
@@ -127,13 +124,13 @@ def _wait(processes: list[KeptProcess]) -> str | None:
         select.select(running, [], [], deadline.remaining(LIMIT_SECS))
 
 
-def _mpiexec(library: str, ranks: int, job: str, tcp: bool, refuse_reads: bool) -> Process:
+def _mpiexec(library: str, ranks: int, job: str, tcp: bool, refuse_reads: bool, interface: Interface) -> Process:
     python = PEERS[library].python
     env = _eagermesh_environment(ranks, tcp) | {"BENCH_EAGERMESH_SITE": sysconfig.get_path("platlib")}
     flags = []
     if library == "openmpi":
-        flags = ["--allow-run-as-root", "--oversubscribe", "--mca", "pml", "ob1", "--mca", "btl_tcp_if_include", "lo"]
-        flags += ["--mca", "btl", "tcp,self" if tcp else "sm,self"]
+        flags = ["--allow-run-as-root", "--oversubscribe", "--mca", "pml", "ob1"]
+        flags += ["--mca", "btl_tcp_if_include", interface.name, "--mca", "btl", "tcp,self" if tcp else "sm,self"]
     if library == "intelmpi":
         flags = ["-bootstrap", "fork", "-localhost", "127.0.0.1"]
         env |= {"I_MPI_FABRICS": "shm", "LD_LIBRARY_PATH": str(python.parent.parent / "lib")}

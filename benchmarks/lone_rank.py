@@ -1,11 +1,15 @@
 """One rank of a job in which a single library runs."""
 
+import functools
 import os
+import socket
 import statistics
+import sys
 from collections.abc import Callable
 
 import numpy as np
 
+from benchmarks.network import BEYOND_LOOPBACK
 from benchmarks.timing import Case, Job, paired, take_turns
 from benchmarks.workloads import Eagermesh, Workloads, values
 
@@ -59,10 +63,25 @@ def join_eagermesh() -> Eagermesh:
     return Eagermesh(em.init())
 
 
+@functools.cache
+def join_encrypted(plain: Eagermesh) -> Eagermesh:
+    """A second group of the same processes, which listen beyond loopback and so encrypt."""
+    import eagermesh as em
+
+    with socket.create_server((BEYOND_LOOPBACK.address, 0)) as free:
+        addresses = plain.world.all_gather_object("{}:{}".format(*free.getsockname()))
+    world = em.Context().enable_collective_ops(em.ServerDef({"worker": addresses}, "worker", plain.rank))
+    if (links := ({*plain.world.transports.values()}, {*world.transports.values()})) != ({"tcp"}, {"tls"}):
+        sys.exit(f"the groups' links are {links}, and not plain and encrypted TCP")
+    return Eagermesh(world)
+
+
 def measure(library: Workloads, workload: str, size: str, length: int) -> dict[str, float] | float:
     what = f"{workload} of {size}"
     if workload == "fresh_all_reduce":
         return paired(what, library.fresh_all_reduce(length), library.all_reduce(length))
+    if workload == "encrypted_all_reduce":
+        return paired(what, join_encrypted(library).all_reduce(length), library.all_reduce(length))
     return statistics.median(*take_turns(what, getattr(library, workload)(length)))
 
 

@@ -3,7 +3,7 @@
 import argparse
 from statistics import geometric_mean
 
-from benchmarks import jobs
+from benchmarks import jobs, network
 from benchmarks.compare import machine, warn_if_busy
 from benchmarks.peers import PEERS
 from benchmarks.timing import SIZES
@@ -21,7 +21,7 @@ def main() -> None:
     sizes = {size: nbytes for size, nbytes in SIZES.items() if nbytes <= SIZES["1 MiB" if args.quick else "16 MiB"]}
 
     PEERS["openmpi"].install()
-    jobs.leave_the_network()
+    network.isolate()
     warn_if_busy()
     print(f"{machine()}, {PEERS['openmpi'].version()}")
     for ranks in args.ranks:

@@ -17,6 +17,7 @@ _TITLES = {
     "tcp": "all-reduce over TCP",
     "gloo": "all-reduce over TCP",
     "tensorflow": "all-reduce over TCP",
+    "delayed": "all-reduce with 1 ms of delay",
     "fused": "fused all-reduce",
     "ping_pong": "send and recv",
     "remote_ops": "remote ops",
@@ -25,6 +26,8 @@ _TITLES = {
     "torch": "all-reduce in PyTorch",
     "torch_steps": "training in PyTorch",
 }
+# The tables that measure eagermesh against itself, each with the heading of the slower way.
+_OWN_VARIANTS = {"fresh": "new array", "encrypted": "encrypted"}
 
 
 def tables_of(results: Results) -> dict[str, list[Row]]:
@@ -46,7 +49,7 @@ def filled(page: str, results: Results) -> str:
 def render(name: str, rows: list[Row]) -> str:
     if name in ("remote_ops", "step"):
         return _beside_peers(rows)
-    if name == "arrays":
+    if name in ("arrays", "delayed"):
         return _beside_peers(rows, with_means=True)
     if name == "torch_steps":
         return _steps_a_second(rows)
@@ -55,7 +58,9 @@ def render(name: str, rows: list[Row]) -> str:
     by_ranks = defaultdict(list)
     for row in rows:
         by_ranks[row["ranks"]].append(row)
-    return {"footprint": _footprint, "fresh": _fresh}.get(name, _comparison)(by_ranks)
+    if name in _OWN_VARIANTS:
+        return _beside_itself(by_ranks, _OWN_VARIANTS[name])
+    return (_footprint if name == "footprint" else _comparison)(by_ranks)
 
 
 def _comparison(by_ranks: dict[int, list[Row]]) -> str:
@@ -92,13 +97,13 @@ def _steps_a_second(rows: list[Row]) -> str:
     return _markdown(["Steps a second", "eagermesh", "Gloo", "ratio"], lines, text_columns=1)
 
 
-def _fresh(by_ranks: dict[int, list[Row]]) -> str:
+def _beside_itself(by_ranks: dict[int, list[Row]], variant: str) -> str:
     columns = {
         ranks: [[_time(row["ours"]), _time(row["theirs"]), f"{1 / row['ratio']:.2f}"] for row in rows]
         for ranks, rows in by_ranks.items()
     }
-    sizes = [row["size"] for row in next(iter(by_ranks.values()))]
-    return _side_by_side("Size", sizes, ["new array", "in place", "times as long"], columns)
+    rows = next(iter(by_ranks.values()))
+    return _side_by_side("Size", [row["size"] for row in rows], [variant, rows[0]["peer"], "times as long"], columns)
 
 
 def _footprint(by_ranks: dict[int, list[Row]]) -> str:
@@ -119,12 +124,11 @@ def _side_by_side(corner: str, labels: list[str], headings: list[str], columns: 
 
 
 def _losses(tables: dict[str, list[Row]]) -> str:
-    # Without out= is measured against eagermesh itself.
     lines = [
         [_TITLES.get(name, f"`{name}`"), row["peer"], str(row["ranks"]), row["size"], _ratio(row["ratio"])]
         for name, rows in tables.items()
         for row in rows
-        if name not in ("fresh", "footprint", "workers", "sharded") and row["ratio"] < 1
+        if name not in _OWN_VARIANTS and row.get("ratio", 1) < 1 and not row["peer"].startswith("eagermesh")
     ]
     header = ["Call", "Against", "Ranks", "Size", "Ratio"]
     return _markdown(header, lines, text_columns=2) if lines else "No measured ratio is below 1."

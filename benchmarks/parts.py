@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from benchmarks import jobs
+from benchmarks import jobs, network
 from benchmarks.peers import PEERS
 from benchmarks.timing import FUSED_SIZES, MODEL, SIZES
 
@@ -18,6 +18,7 @@ Tables = dict[str, list[Row]]
 
 MPIS = ("openmpi", "mpich")
 PARALLEL_ROUNDS = 5
+DELAY_SECS = 0.001
 OTHER_CALLS = ["broadcast", "all_gather", "reduce_scatter", "all_to_all", "ping_pong"]
 
 
@@ -28,6 +29,11 @@ class Part:
     measure: Callable[[tuple[str, ...], int, dict[str, int]], Tables]
     ranks: tuple[int, ...] = (2, 4)
     download: Callable[[], None] = lambda: None
+    makes_links: bool = False
+
+    @property
+    def needs_namespace(self) -> bool:
+        return self.makes_links or "ray" in self.peers  # which looks for other hosts
 
 
 def against_mpi(
@@ -60,6 +66,34 @@ def against_frameworks(peers: tuple[str, ...], ranks: int, sizes: dict[str, int]
         ]
 
     return {peer: rows(peer) for peer in peers}
+
+
+def encrypted(_: tuple[str, ...], ranks: int, sizes: dict[str, int]) -> Tables:
+    if sizes == SIZES:
+        sizes = dict(sorted((sizes | {"32 MiB": 32 << 20}).items(), key=lambda size: size[1]))
+    with network.address_beyond_loopback():
+        [figures] = jobs.measure("eagermesh", ranks, ["encrypted_all_reduce"], sizes, tcp=True).values()
+    return {"encrypted": [{"ranks": ranks, "size": size, "peer": "plain", **figures[size]} for size in sizes]}
+
+
+def delayed(_: tuple[str, ...], ranks: int, sizes: dict[str, int]) -> Tables:
+    def times(library: str, plaintext: bool = True) -> dict[str, Any]:
+        link = {"tcp": True, "interface": network.DELAYED, "plaintext": plaintext}
+        return jobs.measure(library, ranks, ["all_reduce"], sizes, **link)["all_reduce"]
+
+    with network.delayed_link(DELAY_SECS):
+        beside_mpi = times("openmpi")
+        others = {
+            "eagermesh, encrypted": times("eagermesh", plaintext=False),
+            "Open MPI": {size: figures["theirs"] for size, figures in beside_mpi.items()},
+            "Gloo": times("gloo"),
+        }
+    rows = [
+        {"ranks": ranks, "size": size, "peer": peer, "ours": beside_mpi[size]["ours"], "theirs": time}
+        for peer, figures in others.items()
+        for size, time in figures.items()
+    ]
+    return {"delayed": [row | {"ratio": row["theirs"] / row["ours"]} for row in rows]}
 
 
 def in_torch(module: str, table: str, peers: tuple[str, ...], ranks: int, sizes: dict[str, int]) -> Tables:
@@ -142,6 +176,8 @@ PARTS = {
     "refused": Part(MPIS, partial(against_mpi, {"refused": "all_reduce"}, refuse_reads=True)),
     # MPICH's build on PyPI does not start with shared memory turned off.
     "tcp": Part(("openmpi",), partial(against_mpi, {"tcp": "all_reduce"}, tcp=True)),
+    "encrypted": Part((), encrypted, makes_links=True),
+    "delayed": Part(("openmpi", "gloo"), delayed, ranks=(2,), makes_links=True),
     "calls": Part(("openmpi",), partial(against_mpi, {call: call for call in OTHER_CALLS})),
     "fused": Part(MPIS, fused),
     "frameworks": Part(("gloo", "tensorflow"), against_frameworks),

@@ -146,7 +146,9 @@ class Job:
     def finish(self):
         self.order("stop")
         self.wait(lambda: all(process.poll() == 0 for process in self._processes.values()), "the tasks to exit")
-        self.wait(lambda: all(self.latest(task).kind == "closed" for task in self._processes), "the tasks' last reports")
+        self.wait(
+            lambda: all(self.latest(task).kind == "closed" for task in self._processes), "the tasks' last reports"
+        )
         assert not (left := leftovers.processes_marked(f"CHAOS_JOB={self._folder}\0")), f"processes left behind: {left}"
 
     def logs(self):
