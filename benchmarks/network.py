@@ -1,4 +1,4 @@
-"""The benchmarks' own network: a namespace that reaches nothing else, with an address beyond loopback, and a slow link."""
+"""The benchmarks' own network: a namespace that reaches nothing else, an address beyond loopback, and a slow link."""
 
 import contextlib
 import ctypes

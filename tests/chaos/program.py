@@ -31,7 +31,7 @@ class Program:
 
     @contextlib.contextmanager
     def interruptible(self):
-        """Ctrl-C may land on any bytecode in here. One that comes outside, in the test's own code, waits for the next."""
+        """Ctrl-C may land on any bytecode in here. One that comes outside waits for the next such block."""
         try:
             self._heeds_ctrl_c = True
             if self._owes_ctrl_c:
