@@ -53,14 +53,16 @@ def render(name: str, rows: list[Row]) -> str:
         return _beside_peers(rows, with_means=True)
     if name == "torch_steps":
         return _steps_a_second(rows)
-    if name in ("workers", "sharded"):
+    if name in ("workers", "sharded", "store"):
         return _markdown(["Measure", "Result"], [[row["measure"], row["value"]] for row in rows], text_columns=1)
     by_ranks = defaultdict(list)
     for row in rows:
         by_ranks[row["ranks"]].append(row)
     if name in _OWN_VARIANTS:
         return _beside_itself(by_ranks, _OWN_VARIANTS[name])
-    return (_footprint if name == "footprint" else _comparison)(by_ranks)
+    if name in ("footprint", "scale"):
+        return _by_measure(by_ranks, "highest" if name == "footprint" else "mean (worst)")
+    return _comparison(by_ranks)
 
 
 def _comparison(by_ranks: dict[int, list[Row]]) -> str:
@@ -106,9 +108,9 @@ def _beside_itself(by_ranks: dict[int, list[Row]], variant: str) -> str:
     return _side_by_side("Size", [row["size"] for row in rows], [variant, rows[0]["peer"], "times as long"], columns)
 
 
-def _footprint(by_ranks: dict[int, list[Row]]) -> str:
+def _by_measure(by_ranks: dict[int, list[Row]], heading: str) -> str:
     columns = {ranks: [[row["value"]] for row in rows] for ranks, rows in by_ranks.items()}
-    return _side_by_side("Measure", [row["measure"] for row in next(iter(by_ranks.values()))], ["highest"], columns)
+    return _side_by_side("Measure", [row["measure"] for row in next(iter(by_ranks.values()))], [heading], columns)
 
 
 def _side_by_side(corner: str, labels: list[str], headings: list[str], columns: dict[int, list[list[str]]]) -> str:

@@ -10,6 +10,8 @@ from functools import partial
 from typing import Any
 
 from benchmarks import jobs, network
+from benchmarks import scale as scale_benchmark
+from benchmarks import store as store_benchmark
 from benchmarks.peers import PEERS
 from benchmarks.timing import FUSED_SIZES, MODEL, SIZES
 
@@ -19,6 +21,12 @@ Tables = dict[str, list[Row]]
 MPIS = ("openmpi", "mpich")
 PARALLEL_ROUNDS = 5
 DELAY_SECS = 0.001
+SCALE_MEASURES = {
+    "descriptors": "descriptors",
+    "init": "ms of CPU in `init`",
+    "split": "ms of CPU in `split`",
+    "shrink": "ms of CPU in `shrink`",
+}
 OTHER_CALLS = ["broadcast", "all_gather", "reduce_scatter", "all_to_all", "ping_pong"]
 
 
@@ -118,6 +126,24 @@ def footprint(_: tuple[str, ...], ranks: int, __: dict[str, int]) -> Tables:
     return {"footprint": [{"ranks": ranks, "measure": label, "value": value} for label, value in lines]}
 
 
+def scale(_: tuple[str, ...], __: int, sizes: dict[str, int]) -> Tables:
+    figures = scale_benchmark.measure((8, 16, 64) if sizes == SIZES else (2, 4))
+    rows = [
+        {"ranks": ranks, "measure": label, "value": f"{each[name]['mean']:.0f} ({each[name]['worst']:.0f})"}
+        for ranks, each in figures.items()
+        for name, label in SCALE_MEASURES.items()
+    ]
+    return {"scale": rows}
+
+
+def store(_: tuple[str, ...], ranks: int, sizes: dict[str, int]) -> Tables:
+    rows = [
+        {"measure": f"writes {case}", "value": f"{each['seconds']:.2f} s, and {each['cpu_seconds']:.2f} s of CPU"}
+        for case, each in store_benchmark.measure(ranks if sizes == SIZES else 4).items()
+    ]
+    return {"store": rows}
+
+
 def on_one_worker(name: str, peers: tuple[str, ...], ranks: int, _: dict[str, int]) -> Tables:
     """`name` is that of the module and of its table."""
 
@@ -187,6 +213,8 @@ PARTS = {
     ),
     "fresh": Part((), without_out),
     "footprint": Part((), footprint),
+    "scale": Part((), scale, ranks=(1,)),
+    "store": Part((), store, ranks=(64,)),
     "remote-ops": Part(("tensorflow", "torch-rpc", "ray"), partial(on_one_worker, "remote_ops"), ranks=(1,)),
     "step": Part(("tensorflow", "ray"), partial(on_one_worker, "step"), ranks=(1,)),
     "workers": Part((), workers, ranks=(1,)),
