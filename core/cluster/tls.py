@@ -41,9 +41,8 @@ class Tls:
         return self.name if self.name and (ip or self.is_from_token) else str(ip or host)
 
     def client_context(self) -> ssl.SSLContext:
-        """Trusts and presents what gRPC does."""
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.load_verify_locations(cadata=self.authorities.decode())
+        """Trusts and presents what gRPC and the data links do."""
+        context = _trusting(self.authorities)
         if self.chain and self.key:
             _present(context, self.chain, self.key)
         return context
@@ -65,7 +64,7 @@ class Tls:
 
 
 def configured() -> Tls | None:
-    """None if TLS is off."""
+    """None unless certificate files are given."""
     if not settings.tls_is_on():
         return None
     authorities, chain, key = map(settings.variable, settings.TLS_FILES)
@@ -141,10 +140,8 @@ def _key(path: str, variable: str) -> bytes:
 
 def _flaw(chain: bytes, key: bytes, host: str | None) -> ssl.SSLCertVerificationError | None:
     """What a peer that trusted the chain would object to, found by a handshake in memory."""
-    serving, dialling = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    serving, dialling = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), _trusting(chain)
     _present(serving, chain, key)
-    dialling.load_verify_locations(cadata=chain.decode())
-    dialling.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     dialling.check_hostname = host is not None
     there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
     client, server = dialling.wrap_bio(back, there, server_hostname=host), serving.wrap_bio(there, back, True)
@@ -155,6 +152,14 @@ def _flaw(chain: bytes, key: bytes, host: str | None) -> ssl.SSLCertVerification
     except ssl.SSLCertVerificationError as flaw:
         return flaw
     return None
+
+
+def _trusting(authorities: bytes) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_verify_locations(cadata=authorities.decode())
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # they need not be roots
+    context.hostname_checks_common_name = False
+    return context
 
 
 def _present(context: ssl.SSLContext, chain: bytes, key: bytes) -> None:

@@ -60,6 +60,7 @@ class Endpoint:
 
     def _expect(self, name: str) -> None:
         checks = lib.SSL_get0_param(self.ssl)
+        lib.X509_VERIFY_PARAM_set_hostflags(checks, lib.X509_CHECK_FLAG_NEVER_CHECK_SUBJECT)  # defaults differ
         try:
             address = ipaddress.ip_address(name).packed
         except ValueError:

@@ -1,22 +1,22 @@
 """The OpenSSL inside the `cryptography` package, through the binding that it keeps for pyOpenSSL.
 
 The `ssl` module cannot serve: C could not reach its sessions, it cannot prefer AES-128 in TLS 1.3, and a system's
-library is often too old to use the widest AES instructions.
+library is often too old to use the widest AES instructions. Neither it nor this binding offers SSL_key_update, so a
+link keeps its keys for life; docs/security.md states what follows.
 """
 
 import functools
-import importlib
 import struct
 from collections.abc import Iterator
 from typing import Any
 
+from cryptography.hazmat.bindings.openssl.binding import Binding
+
 from eagermesh.core.cluster.tls import Tls
 from eagermesh.core.errors import ConfigError
 
-# The public `Binding` holds copies of these functions, whose addresses cannot be taken.
-_binding = importlib.import_module("cryptography.hazmat.bindings._rust")._openssl
-ffi: Any = _binding.ffi
-lib: Any = _binding.lib
+ffi: Any = Binding.ffi
+lib: Any = Binding().lib
 
 _MODE_NO_AUTO_CHAIN = 0x8  # or each handshake would verify this end's own chain, and add the authority to it
 
@@ -28,7 +28,7 @@ def packed(*pointers: Any) -> bytes:
     return struct.pack(f"{len(pointers)}P", *(int(ffi.cast("uintptr_t", pointer)) for pointer in pointers))
 
 
-FUNCTIONS = packed(*(ffi.addressof(lib, name) for name in _CALLED_FROM_C.split()))
+FUNCTIONS = packed(*(getattr(lib, name) for name in _CALLED_FROM_C.split()))
 
 
 def take_reason() -> str:
@@ -54,8 +54,10 @@ def context_for(tls: Tls) -> Any:
     lib.SSL_CTX_set_options(context, lib.SSL_OP_NO_TICKET)
     lib.SSL_CTX_set_session_cache_mode(context, lib.SSL_SESS_CACHE_OFF)
     lib.SSL_CTX_set_mode(context, lib.SSL_MODE_RELEASE_BUFFERS | _MODE_NO_AUTO_CHAIN)
+    trusted = lib.SSL_CTX_get_cert_store(context)
+    _require(lib.X509_STORE_set_flags(trusted, lib.X509_V_FLAG_PARTIAL_CHAIN))  # as for gRPC, they need not be roots
     for authority in _certificates(tls.authorities):
-        _require(lib.X509_STORE_add_cert(lib.SSL_CTX_get_cert_store(context), authority))
+        _require(lib.X509_STORE_add_cert(trusted, authority))
     if tls.chain and tls.key:
         own, *intermediates = _certificates(tls.chain)
         _require(lib.SSL_CTX_use_certificate(context, own))

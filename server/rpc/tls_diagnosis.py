@@ -32,7 +32,7 @@ def second_try(encryption: Encryption, used: Tls | None, ip: str, address: str) 
     Raises if the two ends can never agree. A task that is merely starting or stopping passes.
     """
     if used:
-        if objection := _objection(used, ip, address):
+        if objection := _objection(used, ip, address, encryption.allows_plain(ip)):
             raise objection from None
         return None
     try:
@@ -49,7 +49,7 @@ def second_try(encryption: Encryption, used: Tls | None, ip: str, address: str) 
     return encryption.credentials()
 
 
-def _objection(tls: Tls, ip: str, address: str) -> Error | None:
+def _objection(tls: Tls, ip: str, address: str, allows_plain: bool) -> Error | None:
     try:
         if not (_hangs_up(tls, ip, address) and _hangs_up(tls, ip, address)):  # a task that stops does so only once
             return None
@@ -60,7 +60,8 @@ def _objection(tls: Tls, ip: str, address: str) -> Error | None:
             return None
     except OSError as error:
         is_plain = isinstance(error, ssl.SSLError) and error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
-        return _plain_listener(tls, address) if is_plain else None
+        # A plain task on loopback is dialled with TLS if it was taken for a busy one that encrypts, as it restarted.
+        return _plain_listener(tls, address) if is_plain and not allows_plain else None
     if tls.is_from_token:  # it has our authority, so our certificate is not why it hangs up
         return None
     if tls.chain:

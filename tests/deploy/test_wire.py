@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import eagermesh as em
+from eagermesh.core.telemetry import metrics
 from tests.support.capture import captured
 from tests.support.certificates import Authority
 from tests.support.commands import EAGERMESH, finished, running
@@ -118,6 +119,30 @@ def test_one_client_drives_workers(tmp_path, is_plain):
         assert code == 3 and "--plaintext" in report
     words = [b"put-on-a-worker", b"only-in-a-mirror", b"fetched-by-user", b"bitwise_xor", b"/job:worker"]
     check(traffic, words, is_plain, tensors=5)
+
+
+def save_and_restore_shards(cluster, folder):
+    values = np.arange(4e5).reshape(400, 1000)
+    with em.connect(cluster) as context:
+        x = em.asarray(values, device=em.ShardedDevice(context.workers))
+        np.testing.assert_allclose((x @ x.T).numpy(), values @ values.T)
+        em.checkpoint.save(folder, x, step=1)
+        restored = em.Variable(x * 0)
+        em.checkpoint.restore(folder, into=restored)
+        np.testing.assert_array_equal(restored.numpy(), values)
+        return metrics.received["tls", "fetches"] >= values.nbytes
+
+
+def test_shards_and_checkpoints_are_encrypted_over_ipv6(tmp_path):
+    with separate_hosts(3) as hosts:
+        for host in range(3):
+            hosts.run(host, "ip", f"address add fd77::{host + 1}/64 dev eth0 nodad")
+        hosts.meeting_point = lambda host: f"[fd77::{host + 1}]:{GRPC_PORT}"
+        with (
+            workers(hosts, tmp_path, [1, 2], "--checkpoint-root", tmp_path) as cluster,
+            hosts.start(save_and_restore_shards, [0], cluster, tmp_path / "run", env=lambda rank: SETTINGS) as client,
+        ):
+            assert client.results() == [True]
 
 
 def test_a_probe_asks_one_task_whatever_the_others_do(tmp_path):

@@ -43,6 +43,7 @@ AGREEMENTS = {
     "an address": lambda: (issued(), using(issued()), "127.0.0.1"),
     "a name": lambda: (issued(name="localhost"), using(issued()), "localhost"),
     "a shared name": lambda: (issued(name="job"), using(dataclasses.replace(issued(), name="job")), "127.0.0.1"),
+    "a wildcard": lambda: (issued(name="*.b.c"), using(dataclasses.replace(issued(), name="a.b.c")), "127.0.0.1"),
     "an intermediate": lambda: (issued(OURS.create_child_ca()), using(issued(OURS.create_child_ca())), "127.0.0.1"),
     "no client certificate": lambda: (issued(mutual=False), using(ANONYMOUS), "127.0.0.1"),
 }
@@ -52,6 +53,7 @@ DISAGREEMENTS = {
     "unable to get local issuer": lambda: (issued(OTHER), using(issued())),
     "IP address mismatch": lambda: (issued(name="127.0.0.2"), using(issued())),
     "hostname mismatch": lambda: (issued(name="job"), using(dataclasses.replace(issued(), name="another"))),
+    "refused: hostname mismatch": lambda: (issued(common_name="job"), using(dataclasses.replace(issued(), name="job"))),
     "no certificate can name": lambda: (issued(name="a.job"), using(dataclasses.replace(issued(), name=".job"))),
     "certificate has expired": lambda: (issued(**EXPIRED), using(issued())),
     "requires a client certificate": lambda: (issued(), using(ANONYMOUS)),

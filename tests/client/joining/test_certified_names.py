@@ -15,10 +15,10 @@ from tests.support.processes import free_addresses
 def pod(ips):
     """A pod's own name gives nothing at first, and then an earlier run's address."""
     own, resolve = f"job-{os.environ['EAGERMESH_RANK']}", socket.getaddrinfo
-    names, early = {f"job-{rank}.mesh": ip for rank, ip in enumerate(ips)}, ["10.77.0.99", None]
+    names, early = {f"job-{rank}.mesh.svc": ip for rank, ip in enumerate(ips)}, ["10.77.0.99", None]
 
     def getaddrinfo(host, *args, **options):
-        found = early.pop() if early and host == f"{own}.mesh" != "job-0.mesh" else names.get(host, host)
+        found = early.pop() if early and host == f"{own}.mesh.svc" != "job-0.mesh.svc" else names.get(host, host)
         if found is None:
             raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
         return resolve(found, *args, **options)
@@ -33,13 +33,13 @@ def pod(ips):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["job-0.mesh", "job-{rank}.mesh"], ids=["one for all", "one for each"])
+@pytest.mark.parametrize("name", ["job-0.mesh.svc", "job-{rank}.mesh.svc", "*.mesh.svc"])
 def test_a_job_forms_with_mutual_tls(tmp_path, name):
     authority = Authority(tmp_path)
     with separate_hosts(3) as hosts:
 
         def env(rank):
-            job = {"EAGERMESH_RENDEZVOUS": f"job-0.mesh:{GRPC_PORT}", "EAGERMESH_BIND": hosts.ips[rank]}
+            job = {"EAGERMESH_RENDEZVOUS": f"job-0.mesh.svc:{GRPC_PORT}", "EAGERMESH_BIND": hosts.ips[rank]}
             return job | authority.issue(name.format(rank=rank), mutual=True)
 
         with hosts.start(pod, [0, 1, 2], hosts.ips, env=env) as tasks:

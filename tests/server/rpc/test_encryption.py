@@ -2,8 +2,10 @@
 
 import contextlib
 import datetime
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import grpc
 import numpy as np
@@ -14,7 +16,7 @@ import eagermesh as em
 from eagermesh.core.cluster import encryption, token_certificates
 from eagermesh.core.cluster.addresses import is_loopback
 from eagermesh.core.concurrency.deadline import Deadline
-from eagermesh.server.rpc import channels, event_loop
+from eagermesh.server.rpc import channels, event_loop, tls_diagnosis
 from tests.server.test_addressing import form_pair
 from tests.server.test_server import is_serving, server_at
 from tests.support.certificates import Authority, environment
@@ -99,6 +101,16 @@ def test_loopback_may_lead_to_a_task_that_encrypts(monkeypatch, transport):
         assert doubled(server, token=TOKEN) == [0, 2, 4]
         with pytest.raises(em.AuthError, match="holds a different token"):
             doubled(server, token=OTHER)
+
+
+def test_a_plain_task_on_loopback_that_was_slow_to_answer_is_not_blamed():
+    settings = encryption.Encryption(TOKEN)
+    with socket.create_server(("127.0.0.1", 0)) as starting, mock.patch.object(tls_diagnosis, "PROBE_SECS", 0.01):
+        address = f"127.0.0.1:{starting.getsockname()[1]}"
+        guess = tls_diagnosis.second_try(settings, None, "127.0.0.1", address)
+    assert guess
+    with serving(host="127.0.0.1") as server:
+        assert tls_diagnosis.second_try(settings, guess, "127.0.0.1", server.address) is None
 
 
 @pytest.mark.parametrize("hosts", [(AWAY, "127.0.0.1"), ("127.0.0.1", AWAY)])

@@ -59,6 +59,23 @@ def test_a_chain_with_its_key_in_one_file_serves_both_ends_of_mutual_tls(authori
         assert reaches(server.address, variables)
 
 
+def test_the_trusted_authority_need_not_be_a_root(authority):
+    authority.ca = authority.ca.create_child_ca()
+    authority.trusting = {"EAGERMESH_TLS_CA": authority.file(authority.ca.cert_pem.bytes())}
+    variables = authority.issue(mutual=True) | {"EAGERMESH_TRANSPORT": "tcp"}
+    with serving(variables) as server:
+        with environment(variables), em.connect({"worker": [server.address]}, token=TOKEN) as context:
+            assert em.asarray([1, 2], device=context.workers[0]).numpy().tolist() == [1, 2]
+        with pytest.raises(ConfigError, match="requires a client certificate"):
+            reaches(server.address, authority.trusting)
+
+
+def test_a_common_name_is_refused_as_the_server_starts_and_not_by_its_first_link(authority):
+    variables = authority.issue("127.0.0.1", common_name="localhost")
+    with pytest.raises(ConfigError, match="add localhost to its subject alt"), serving(variables, "localhost:0"):
+        pass
+
+
 def test_each_disagreement_is_named_without_waiting_and_the_server_carries_on(authority):
     ours, other = authority.issue(mutual=True), Authority(authority.folder)
     with serving(ours) as server, serving({}) as plain:
