@@ -57,9 +57,9 @@ class Outbox:
         return bool(self._jobs)
 
     def open(self, lane: Lane | None) -> None:
-        """None if there will never be one."""
+        """None if there will never be one. A lane that comes after that, or after `close`, is not used."""
         with self._changed:
-            if lane:
+            if lane and not self.awaited.is_settled:
                 lane.writing = self._lane.writing
                 self._lane = lane
             self.awaited.settle(lane)
@@ -115,7 +115,8 @@ class Outbox:
             self._shut = self._lane.writing = True
 
     def close(self) -> None:
-        self.awaited.close()
+        with self._changed:
+            self.awaited.close()
         self._serial.close()
         self._writer.close()
 

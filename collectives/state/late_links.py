@@ -16,7 +16,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
-from eagermesh.collectives.state.linker import Lanes, Linker
+from eagermesh.collectives.state.linker import DESCRIPTORS_TO_DIAL, Lanes, Linker
 from eagermesh.collectives.state.monitor import Monitor
 from eagermesh.collectives.state.relay.graph import next_in_ring
 from eagermesh.collectives.state.roster import Ending, aborted
@@ -24,10 +24,13 @@ from eagermesh.core.concurrency.deadline import Deadline
 from eagermesh.core.concurrency.pacing import NOTICE_WAIT_SECS
 from eagermesh.core.concurrency.shielding import WatchedDeadline
 from eagermesh.core.errors import AbortedError, Error, PeerLostError, ResourceExhaustedError, StaleHandleError
+from eagermesh.core.system import descriptors
 from eagermesh.links.lanes import Lane
 from eagermesh.links.link import Link
 
-_READY = b"+"
+_READY, _SHORT = b"+", b"-"
+# For a link to become the relay's lane. Both ends check first, since the end of a link that a relay holds is a death.
+_DESCRIPTORS_TO_RELAY = 1
 # A thread that is dialling a silent host cannot be woken. It ends by itself, and closes what it has opened.
 _JOIN_SECS = 1.0
 
@@ -95,9 +98,13 @@ class LateLinks:
                 return
         if link := self._linker.switchboard.take(label, 0):
             with link, contextlib.suppress(OSError):
-                link.sendall(_READY)
-                if is_peer and purpose == "ring":
+                if not (is_peer and purpose == "ring"):
+                    link.sendall(_READY)
+                elif descriptors.can_open(_DESCRIPTORS_TO_RELAY):
+                    link.sendall(_READY)
                     self._monitor.add_watched(peer, link)
+                else:
+                    link.sendall(_SHORT)
 
     def _call(self, linker: Linker, peer: int, purpose: str, deadline: Deadline) -> Link:
         link = linker.dial(peer, self._label(peer, f"{purpose}/{self._rank}"), deadline)
@@ -112,7 +119,9 @@ class LateLinks:
     def _await_ready(linker: Linker, peer: int, link: Link, deadline: Deadline) -> None:
         with linker.blaming(peer):
             linker.await_bytes(peer, link, deadline)
-            if link.recv(1) != _READY:
+            if (answer := link.recv(1)) == _SHORT:
+                raise ResourceExhaustedError(f"{linker.roster.name([peer])} has reached its limit on open files")
+            if answer != _READY:
                 raise ConnectionResetError("it closed the connection")
 
     def _linker_for(self, title: str, obstacle: Callable[[], Error | None]) -> tuple[Linker, Deadline]:
@@ -195,12 +204,11 @@ class LateLinks:
             title, lambda: PeerLostError(f"rank {peer} has gone", [peer]) if peer in roster.departures else None
         )
         try:
+            descriptors.require(DESCRIPTORS_TO_DIAL + _DESCRIPTORS_TO_RELAY)
             with self._call(linker, peer, "ring", deadline) as link:
                 self._monitor.add_watched(peer, link)
         except (OSError, Error) as error:
-            if isinstance(linker.explain(error), ResourceExhaustedError) or not isinstance(
-                error, PeerLostError | StaleHandleError
-            ):
+            if not isinstance(linker.explain(error), PeerLostError | StaleHandleError):
                 time.sleep(0 if self._is_closed else NOTICE_WAIT_SECS)  # and then it is tried again
             elif not linker.obstacle([peer]):
                 self._monitor.post(partial(self._monitor.give_up_on, peer, "it cannot be reached", is_death=False))

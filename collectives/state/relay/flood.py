@@ -13,9 +13,8 @@ from eagermesh.native.codes import Framing
 
 # The length of the body, with MARK added; then the origin, the serial number, the subject and the framing.
 HEADER = struct.Struct("<IIIII")
-MARK = (
-    1 << 31
-)  # a plain note, which a rank sends if it fails before its relay has started, begins with its length alone
+# A plain note, which a rank sends if it fails before its relay has started, begins with its length alone.
+MARK = 1 << 31
 LONGEST_BODY = 1 << 24
 _LENGTH = struct.Struct("<I")
 

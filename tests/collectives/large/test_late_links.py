@@ -1,7 +1,9 @@
 """Links that open when a call first needs them, among ranks that are threads."""
 
+import contextlib
 import errno
 import os
+import socket
 import threading
 import time
 
@@ -18,6 +20,7 @@ from eagermesh.collectives.state.roster import aborted
 from eagermesh.collectives.state.task_states import state_of
 from eagermesh.links import handshake
 from eagermesh.links.connector import Connector
+from eagermesh.links.lanes import Lane
 from eagermesh.links.switchboard import Switchboard
 from eagermesh.links.transports.tcp import TcpLink
 from eagermesh.links.transports.unix import UnixLink
@@ -121,6 +124,16 @@ def test_a_send_does_not_wait_for_its_link_and_close_delivers_it(delayed_links, 
         with pytest.raises(em.PeerLostError, match="left the group"):
             ranks[receiver].recv(sender)
         ranks.each(em.Group.close)
+
+
+def test_a_lane_that_comes_as_its_outbox_closes_is_not_written_to():
+    near, far = socket.socketpair()
+    with near, far, contextlib.closing(Lane(near.fileno())) as lane:
+        box = outbox.Outbox(None)
+        box.close()
+        box.open(lane)  # nothing would close this one, so a writer could wait on it for ever
+        with pytest.raises(ConnectionError, match="could not be opened"):
+            box.send(np.zeros(8, np.uint8), np.zeros(8, np.uint8), lambda: None)
 
 
 @pytest.mark.slow
