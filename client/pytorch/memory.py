@@ -55,7 +55,7 @@ def array_of(tensor: torch.Tensor, *, arithmetic: bool = False) -> Array:
 
 
 def borrowed(tensor: torch.Tensor) -> Array | None:
-    """A flat array of an ordinary, contiguous tensor, which must outlive it. It costs a fraction of `array_of`."""
+    """A far cheaper `in_place`, for an ordinary, contiguous tensor, which must outlive the array."""
     if (
         type(tensor) in ORDINARY
         and tensor.is_cpu
@@ -65,17 +65,14 @@ def borrowed(tensor: torch.Tensor) -> Array | None:
         and (dtype := _DTYPES.get(tensor.dtype)) is not None
         and (address := tensor.data_ptr())
     ):
-        return np.ndarray(tensor.numel(), dtype, _ADDRESS_SPACE, address - 1)
+        return np.ndarray(tensor.shape or 1, dtype, _ADDRESS_SPACE, address - 1)
     return None
 
 
-@contextlib.contextmanager
-def updating(array: Array) -> Iterator[Array]:
-    """A flat stand-in to read and to write. Ranks may shape the same number of elements differently, as in Gloo."""
-    flat = array.reshape(-1) if array.flags.carray else array.flatten()
-    yield flat
-    if not array.flags.carray:
-        array[...] = flat.reshape(array.shape)
+def in_place(tensor: torch.Tensor, *, arithmetic: bool = False) -> Array:
+    """For a call whose ranks must agree on the shape. A scalar passes for a vector of one, as Gloo's users expect."""
+    array = array_of(tensor, arithmetic=arithmetic)
+    return array if array.ndim else array.reshape(1)
 
 
 def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:

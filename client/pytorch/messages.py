@@ -1,21 +1,17 @@
 """PyTorch's point-to-point calls. Messages are flat, since the two ends may shape them differently."""
 
-import contextlib
 import inspect
 import sys
-from concurrent.futures import Future
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from eagermesh.client.pytorch.memory import array_of, overwrite
 from eagermesh.collectives.group import Group
 from eagermesh.core.concurrency.futures import CallFuture
-from eagermesh.core.dtypes import Array
-from eagermesh.core.errors import MismatchError
 from eagermesh.core.foreign import resolved
-from eagermesh.core.telemetry.callsite import warn
 
 _BLOCKING = {inspect.unwrap(call).__code__ for call in (dist.send, dist.recv)}
 
@@ -35,47 +31,25 @@ def send(group: Group, tensor: torch.Tensor, dst: int, tag: int, blocking: bool)
 
 
 def receive(group: Group, tensor: torch.Tensor, src: int | None, tag: int, blocking: bool) -> CallFuture:
-    """The future's result is the source. With `src` None, that may be any rank."""
+    """The future's result is the source. With `src` None, that may be any rank.
+
+    A message that does not fit is refused, and can still be received. Gloo would fill the tensor's start with it.
+    """
     plain = resolved(tensor)
     target, received = array_of(plain), CallFuture()
+    flat = target.reshape(-1) if target.flags.carray else np.empty(target.size, target.dtype)
 
     def finish(answer: Any) -> int:
-        source, values = answer if src is None else (src, answer)
-        if values is not None:
-            _fill(target, values, source)
+        if not target.flags.carray:
+            target[...] = flat.reshape(target.shape)
         if plain is not tensor:
             overwrite(tensor, plain)
-        return int(source)
+        return int(answer[0]) if src is None else src
 
-    def finish_later(call: "Future[Any]") -> None:
-        received.settle(lambda: finish(call.result()))
-
+    calls: Any = group if blocking else group.background
+    outcome = calls.recv_any(tag, out=flat) if src is None else calls.recv(src, tag, out=flat)
     if blocking:
-        received.set_result(finish(group.recv_any(tag) if src is None else _receive_now(group, src, tag, target)))
+        received.set_result(finish(outcome))
     else:
-        call = group.background.recv_any(tag) if src is None else group.background.recv(src, tag)
-        call.add_done_callback(finish_later)
+        outcome.add_done_callback(lambda call: received.settle(lambda: finish(call.result())))
     return received
-
-
-def _receive_now(group: Group, src: int, tag: int, target: Array) -> Any:
-    """The values, or None if they have gone straight into the target."""
-    if target.flags.carray:
-        with contextlib.suppress(MismatchError):  # which leaves the message to be received
-            group.recv(src, tag, out=target.reshape(-1))
-            return None
-    return group.recv(src, tag)
-
-
-def _fill(target: Array, values: Array, source: int) -> None:
-    if (values.size, values.dtype) == (target.size, target.dtype):
-        target[...] = values.reshape(target.shape)
-        return
-    sizes = (
-        f"rank {source} sent {values.size} elements of {values.dtype}, "
-        f"but the tensor for them holds {target.size} of {target.dtype}"
-    )
-    if values.size > target.size or values.dtype != target.dtype:
-        raise MismatchError(sizes)
-    warn(f"{sizes}; the rest of it keeps its old values")  # Gloo allows this, and tells nobody
-    target.flat[: values.size] = values

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from eagermesh.client.pytorch.memory import apart, array_of, filling, flat_pair, updating
+from eagermesh.client.pytorch.memory import apart, array_of, filling, flat_pair, in_place
 from eagermesh.collectives.algorithms import exchanging
 from eagermesh.collectives.algorithms.choice import Algorithm, choose
 from eagermesh.collectives.calls import broadcast as broadcast_calls
@@ -48,9 +48,9 @@ def each_of(session: Session, kind: str, inputs: Sequence[Any], outputs: Sequenc
 def broadcast_call(root: int, index: int, tensors: list[torch.Tensor]) -> tuple[Any, Any, Any, Any]:
     """The kind, variant, input and output. Where it can be, it is a call that the engine repeats without Python."""
     with contextlib.suppress(InvalidArgumentError):  # a pending view, or refused in its turn so that the peers hear
-        if len(tensors) == 1 and not index and (array := array_of(tensors[0])).flags.carray:
-            flat = array.reshape(-1)
-            return broadcast_calls.broadcast, root, flat, flat
+        if len(tensors) == 1 and not index:
+            array = in_place(tensors[0])
+            return broadcast_calls.broadcast, root, array, array
     return broadcast, (root, index), tensors, None
 
 
@@ -59,9 +59,9 @@ def broadcast(session: Session, source: tuple[int, int], tensors: list[torch.Ten
     root, index = source
     if not 0 <= index < len(tensors):
         raise InvalidArgumentError(f"there is no tensor {index} to broadcast in a list of {len(tensors)}")
-    arrays = alike([array_of(tensor) for tensor in tensors])
-    with updating(array := arrays.pop(index)) as flat:
-        broadcast_calls.broadcast(session, root, flat, flat)
+    arrays = alike([in_place(tensor) for tensor in tensors])
+    array = arrays.pop(index)
+    broadcast_calls.broadcast(session, root, array, array)
     for other in arrays:
         other[...] = array
 
@@ -167,9 +167,8 @@ def _route(session: Session, signature: Signature, sources: list[Array], targets
             )
             if not statements:
                 return
-        said = [each.signature for each in statements or ()] or [signature._replace(shapes=(sent, expected))] * len(
-            sent
-        )
+        own = signature._replace(shapes=(sent, expected))
+        said = [each.signature for each in statements] if statements else [own] * session.size
         session.compare([each._replace(shape=None) for each in said])
         most, longest = _most_sent(said)
         session.expect_another_exchange()

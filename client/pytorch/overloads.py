@@ -26,7 +26,7 @@ _TYPES: dict[str, Any] = {
 def bind_ordinary(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], Options] | None:
     """Like `bind`, and quicker, for the call that `torch.distributed` makes on ordinary tensors in the CPU's memory."""
     parameters, operands, opts = _parameters(operator.forms[0]), [], _DEFAULTS["opts"]
-    if len(args) + len(kwargs) != len(parameters) or (kwargs and (args or "opts" not in kwargs)):
+    if len(args) + len(kwargs) != len(parameters) or (kwargs and list(kwargs) != list(parameters)):
         return None
     for (name, depth), value in zip(parameters.items(), args or kwargs.values(), strict=True):
         if name == "opts" and hasattr(type(value), "asyncOp"):

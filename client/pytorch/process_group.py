@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from eagermesh.client.pytorch import dispatching, messages, profiling, reducing
+from eagermesh.client.pytorch import dispatching, messages, profiling, reducing, uneven_inputs
 from eagermesh.client.pytorch.compiling import never_compiled
 from eagermesh.client.pytorch.device_backend import DeviceBackend
 from eagermesh.client.pytorch.errors import for_torch, users_line
@@ -78,7 +78,10 @@ class ProcessGroup(dist.ProcessGroup, dispatching.Runner):  # type: ignore[misc]
                 except Error as error:
                     raise for_torch(error, users_line()) from None
                 return None
-        return self._call(_ALLREDUCE, args, kwargs, will_wait=False)
+        work = self._call(_ALLREDUCE, args, kwargs, will_wait=False)
+        if caller:
+            uneven_inputs.keep_if_counting(work, caller)
+        return work
 
     def run(self, operator: Operator, operands: Sequence[Any], opts: Options, will_wait: bool = False) -> Work:
         self._calls += 1

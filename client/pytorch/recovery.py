@@ -1,6 +1,5 @@
 """Gives the ranks that outlive a failure a new default process group."""
 
-import gc
 import sys
 from collections.abc import Callable
 from datetime import timedelta
@@ -11,9 +10,8 @@ import torch.distributed as dist
 
 # Its functions' default arguments would keep, for good, whichever default group exists when it is first imported.
 import torch.distributed.nn.functional  # noqa: F401
-from torch.nn.parallel import DistributedDataParallel
 
-from eagermesh.client.pytorch import seats
+from eagermesh.client.pytorch import leftovers, seats
 from eagermesh.client.pytorch.errors import for_torch, users_line
 from eagermesh.client.pytorch.seats import Seat
 from eagermesh.collectives.calls.signature import name_ranks
@@ -82,6 +80,7 @@ def _recover(seat: Seat, call: str, successor: Callable[..., Group], timeout: fl
         store = seat.new_store(deadline, change)
     except Error as error:
         raise for_torch(error, users_line()) from None
+    leftovers.clear_caches()
     Shield[None]().run(partial(_replace_default_group, seat, store))
     return dist.group.WORLD
 
@@ -100,7 +99,7 @@ def _replace_default_group(seat: Seat, store: Any) -> None:
     seat.vacate()
     with seats.offering(seat):
         dist.destroy_process_group()
-        _disarm_reducers()
+        leftovers.disarm_reducers()
         # Each init wraps the hook to put the rank before a traceback's lines, which would then bear every past rank.
         is_pytorchs = getattr(hook, "__module__", None) == dist.init_process_group.__module__
         sys.excepthook = seat.excepthook
@@ -109,14 +108,3 @@ def _replace_default_group(seat: Seat, store: Any) -> None:
         finally:
             if not is_pytorchs:
                 sys.excepthook = hook
-
-
-def _disarm_reducers() -> None:
-    """A DDP wrapper whose step broke off still expects gradients, and would fail the next wrapper's backward pass.
-
-    Its hooks stay on the parameters until it is collected, which the program cannot count on. PyTorch keeps no list
-    of wrappers. One that is used again arms itself, and then raises since its group has gone.
-    """
-    for each in gc.get_objects():
-        if issubclass(type(each), DistributedDataParallel) and (reducer := vars(each).get("reducer")):
-            reducer._reset_state()

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.distributed import ReduceOp
 
-from eagermesh.client.pytorch.memory import apart, array_of, filling, flat_pair, overwrite, updating
+from eagermesh.client.pytorch.memory import apart, array_of, filling, flat_pair, in_place, overwrite
 from eagermesh.client.pytorch.moving import alike, each_of
 from eagermesh.collectives.algorithms import arithmetic
 from eagermesh.collectives.algorithms.teams import leaf_depths
@@ -42,9 +42,9 @@ NAMES = {
 def all_reduce_call(op: int, tensors: list[torch.Tensor]) -> tuple[Any, Any, Any, Any]:
     """The kind, variant, input and output. Where it can be, it is a call that the engine repeats without Python."""
     with contextlib.suppress(InvalidArgumentError):  # sparse, or else refused in its turn, so that the peers hear of it
-        if len(tensors) == 1 and (array := array_of(tensors[0], arithmetic=True)).flags.carray:
-            flat = array.reshape(-1)
-            return reduce_calls.all_reduce, _name_of(op, array), flat, flat
+        if len(tensors) == 1:
+            array = in_place(tensors[0], arithmetic=True)
+            return reduce_calls.all_reduce, _name_of(op, array), array, array
     return all_reduce, (op, False), tensors, None
 
 
@@ -54,7 +54,7 @@ def all_reduce(session: Session, variant: tuple[int, bool], tensors: list[torch.
     if len(tensors) == 1 and tensors[0].is_sparse:
         _sum_sparse(session, op, tensors[0])
         return
-    arrays = [array_of(tensor, arithmetic=True) for tensor in tensors]
+    arrays = [in_place(tensor, arithmetic=True) for tensor in tensors]
     names = [_name_of(op, array) for array in arrays]
     if not is_coalesced:
         _reduce_together(session, names, alike(arrays))
@@ -66,9 +66,8 @@ def all_reduce(session: Session, variant: tuple[int, bool], tensors: list[torch.
 
 
 def reduce(session: Session, variant: tuple[int, int], tensor: torch.Tensor, _: None) -> None:
-    array, root = array_of(tensor, arithmetic=True), checked_rank(variant[1], session.size, "dst")
-    with updating(array) as flat:
-        reduce_calls.reduce(session, (_name_of(variant[0], array), root), flat, flat)
+    array, root = in_place(tensor, arithmetic=True), checked_rank(variant[1], session.size, "dst")
+    reduce_calls.reduce(session, (_name_of(variant[0], array), root), array, array)
 
 
 def reduce_scatter_call(
@@ -109,12 +108,12 @@ def _title(op: int) -> str:
 
 def _reduce_together(session: Session, names: list[str], arrays: list[Array]) -> None:
     first, *others = arrays
-    with updating(first) as flat:
-        if others:
-            leaves = list(zip(arrays, leaf_depths(len(arrays)), strict=True))
-            reduction = REDUCTIONS[arithmetic.operand_for(first, names[0])[1]]
-            flat[:] = arithmetic.reduce(leaves, reduction, first.dtype, len(arrays), partial=False).reshape(-1)
-        reduce_calls.all_reduce(session, names[0], flat, flat)
+    own = first
+    if others:
+        leaves = list(zip(arrays, leaf_depths(len(arrays)), strict=True))
+        reduction = REDUCTIONS[arithmetic.operand_for(first, names[0])[1]]
+        own = arithmetic.reduce(leaves, reduction, first.dtype, len(arrays), partial=False).reshape(first.shape)
+    reduce_calls.all_reduce(session, names[0], own, first)
     for other in others:
         other[...] = first
 

@@ -122,6 +122,8 @@ def functional(group):
     yield [each + 0 for each in calls.all_reduce_coalesced([values(2), values(3)], "max", group)]
     ops, name, peers = torch.ops._c10d_functional, group.group_name, [(rank + 1) % size, (rank - 1) % size]
     yield ops.wait_tensor(ops.all_gather_into_tensor_out(values(4), size, name, out=torch.empty(4 * size)))
+    yield ops.wait_tensor(ops.reduce_scatter_tensor_out(values(2 * size), "sum", size, name, out=torch.empty(2)))
+    yield ops.wait_tensor(ops.all_reduce_(values(4), "sum", name)), ops.wait_tensor(ops.broadcast_(values(4), 1, name))
     batched = ops.batch_p2p_ops(["isend", "irecv"], peers, [0, 0], [values(4), torch.empty(4)], name)
     yield [ops.wait_tensor(each) for each in batched]
     with calls.allow_inflight_collective_as_graph_input_ctx():
@@ -153,6 +155,7 @@ def overloads(group):
         lambda x, y: group._reduce_scatter_base(x, torch.cat(y)),
         lambda x, y: group.reduce_scatter_tensor_coalesced([x], [torch.cat(y)]),
         lambda x, y: group.alltoall(y, each()),
+        lambda x, y: group.alltoall(input_tensors=each(), output_tensors=y, opts=dist.AllToAllOptions()),
         lambda x, y: group.barrier(),
         lambda x, y: group.barrier(timeout=limit),
     ]
@@ -187,14 +190,11 @@ def overloads(group):
 
 
 def shapes(group):
-    dist.all_reduce(one := values(1) if rank else values(), group=group)
-    dist.broadcast(four := values(4) if rank else ours(group, values(2, 2)), 0, group)
-    sent, roomy = dist.isend(values(2), (rank + 1) % size, group), values(5, salt=1)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        dist.recv(roomy, (rank - 1) % size, group)
-    assert sent.wait() and (group or "keeps its old values" in str(caught[0].message))
-    yield one, four, roomy
+    dist.all_reduce(summed := values(1) if rank else values(), group=group)
+    dist.all_reduce(later := values(1) if rank else values(), group=group, async_op=True).wait()
+    dist.broadcast(shared := values(1) if rank else values(), 0, group)
+    dist.reduce(at_root := ours(group, values(2, 3)), 0, group=group)
+    yield summed, later, shared, None if rank else at_root
 
 
 def dispatched(group):
@@ -256,7 +256,7 @@ def messages(group):
 
 
 def ddp(group):
-    def train(hook=None, state=group, steps=4, **options):
+    def train(hook=None, state=group, join=None, **options):
         torch.manual_seed(rank)
         layers = [torch.nn.Embedding(6, 16, sparse=options.pop("sparse", False)), torch.nn.BatchNorm1d(16)]
         model = torch.nn.Sequential(*layers, torch.nn.Linear(16, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1))
@@ -266,8 +266,8 @@ def ddp(group):
         if hook:
             model.register_comm_hook(state, hook)
         optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.02), []
-        with model.join() if steps is None else contextlib.nullcontext():
-            for step in range(steps or 2 + rank):
+        with model.join(**join) if join else contextlib.nullcontext():
+            for step in range(2 + rank if join else 4):
                 optimizer.zero_grad()
                 loss = (model(values(8, dtype=torch.int64, salt=step)) - values(8, 1, salt=9)).square().mean()
                 loss.backward()
@@ -276,7 +276,8 @@ def ddp(group):
         return losses, [parameter.detach() for parameter in model.parameters()]
 
     yield train(bucket_cap_mb=0.0005)
-    yield train(steps=None, find_unused_parameters=True)
+    yield train(join={"divide_by_initial_world_size": True}, find_unused_parameters=True)
+    yield train(join={"divide_by_initial_world_size": False})
     yield train(gradient_as_bucket_view=True, static_graph=True)
     yield train(sparse=True)
     yield train(default_hooks.allreduce_hook)

@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import itertools
 import os
 import pickle
 import signal
@@ -165,6 +166,10 @@ def subgroups():
 def refusals():
     cases = {
         r"shape \(4,\) on rank 0": lambda: dist.all_reduce(own(4 + rank)),
+        r"shape \(2, 3\) on rank 0": lambda: dist.all_reduce(torch.ones((3, 2) if rank else (2, 3))),
+        r"shape \(2, 4\) on rank 0": lambda: dist.all_reduce(torch.ones(8 if rank else (2, 4)), async_op=True).wait(),
+        r"shape \(2, 5\) on rank 0": lambda: dist.broadcast(torch.ones((5, 2) if rank else (2, 5)), 0),
+        r"shape \(2, 6\) on rank 0": lambda: dist.reduce(torch.ones((6, 2) if rank else (2, 6)), 0),
         "AVG is not supported for dtype int64": lambda: dist.all_reduce(own().long(), ReduceOp.AVG),
         "BAND is not supported for dtype float32": lambda: dist.all_reduce(own(), ReduceOp.BAND),
         "PREMUL_SUM is not supported": lambda: dist.all_reduce(own(), dist._make_nccl_premul_sum(2.0)),
@@ -180,6 +185,20 @@ def refusals():
         assert isinstance(pickle.loads(pickle.dumps(caught.value)), em.MismatchError | em.InvalidArgumentError)
     dist.all_reduce(tensor := own())
     assert torch.equal(tensor, total())
+
+
+def misfits():
+    """A message that is refused changes nothing, and waits for a receive that fits."""
+    before = (rank - 1) % 3
+    receives = dist.recv, lambda tensor, src: dist.irecv(tensor, src).wait()
+    for receive, src in itertools.product(receives, (before, None)):
+        sent = dist.isend(own(), (rank + 1) % 3)
+        for tensor in torch.zeros(5), torch.zeros(3), torch.zeros(10)[::2], torch.zeros(4).int():
+            with pytest.raises(em.MismatchError, match="can still be received"):
+                receive(tensor, src)
+            assert not tensor.any()
+        receive(tensor := torch.zeros(2, 2).T, src)
+        assert sent.wait() and torch.equal(tensor.flatten(), torch.arange(4.0) + before)
 
 
 def lines():
@@ -334,7 +353,7 @@ def dead_peer():
 
 for check in (
     *(only_loopback, no_copy_and_no_thread, order, callbacks, power_sgd, pending_views),
-    *(subgroups, refusals, lines, profiles, coalescing, splitting_and_merging),
+    *(subgroups, refusals, misfits, lines, profiles, coalescing, splitting_and_merging),
     *(interrupts, timeouts, another_init, dead_peer),
 ):
     check()

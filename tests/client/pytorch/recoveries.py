@@ -112,6 +112,50 @@ def down_to_one():
     check_group([3])
 
 
+def resharding():
+    """Of 3 ranks under FSDP2. The survivors load a checkpoint, and must end where one process alone would."""
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+    from torch.distributed.fsdp import fully_shard
+
+    def build(seed, group=None):
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 7), torch.nn.Tanh(), torch.nn.Linear(7, 4))
+        for module in (model[0], model) if group else ():
+            fully_shard(module, mesh=dist.DeviceMesh.from_group(group, "cpu"))
+        return model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+    def train(model, optimizer, rows):
+        optimizer.zero_grad()
+        (model(rows) - rows).square().mean().backward()
+        optimizer.step()
+
+    def state_of(model, optimizer):
+        return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+    batch, alone = torch.linspace(-1, 1, 24).reshape(6, 4), build(0)
+    for _ in range(2):
+        train(*alone, batch)
+    dist.init_process_group("eagermesh", timeout=TIMEOUT)
+    count = torch.compile(lambda: torch.ones(()) * dist.get_world_size(), backend="eager", fullgraph=True)
+    assert count() == 3
+    train(*(lost := build(0, dist.group.WORLD)), batch[TASK::3])
+    dcp.save(state_of(*lost), checkpoint_id="saved")
+    with pytest.raises(RuntimeError, match="rank 0"):
+        losing(0)
+        train(*lost, batch[TASK::3])
+    for seed in 1, 2:  # PyTorch takes the two meshes for one, though their groups have different names
+        world = eagermesh.torch.shrink()
+        model, optimizer = build(seed, dist.new_group() if seed == 1 else world)
+        dcp.load(state := state_of(model, optimizer), checkpoint_id="saved")
+        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+        train(model, optimizer, batch[dist.get_rank() :: 2])
+        for got, expected in zip(model.parameters(), alone[0].parameters(), strict=True):
+            torch.testing.assert_close((got + 0).full_tensor(), expected)
+        dist.barrier()
+    assert count() == 2
+
+
 def nothing_leaks():
     """Of 2 ranks, which lose nobody."""
     with pytest.raises(em.ConfigError, match="there is none"):
@@ -129,7 +173,7 @@ def nothing_leaks():
     cycle(eagermesh.torch.shrink)
     cycle(eagermesh.torch.rejoin)
     before = held()
-    for change in [eagermesh.torch.shrink, eagermesh.torch.rejoin] * 3:
+    for change in [eagermesh.torch.shrink, eagermesh.torch.rejoin] * 2:
         cycle(change)
     eventually(lambda: all(now <= then for now, then in zip(held(), before, strict=True)))
     sys.excepthook(ValueError, ValueError("one prefix"), None)

@@ -13,8 +13,8 @@ LIKE_GLOO = (
     "dispatched unsorted ddp"
 )
 PROMISES = (
-    "only_loopback no_copy_and_no_thread order callbacks power_sgd pending_views subgroups refusals lines profiles "
-    "coalescing splitting_and_merging interrupts timeouts another_init"
+    "only_loopback no_copy_and_no_thread order callbacks power_sgd pending_views subgroups refusals misfits lines "
+    "profiles coalescing splitting_and_merging interrupts timeouts another_init"
 )
 WORKLOADS = "hooks zero dtensors fsdp2 tensor_parallel pipelines checkpoints compiling counting"
 

@@ -33,6 +33,10 @@ def test_restarted_tasks_come_back_at_once_or_after_a_shrink(tmp_path):
     assert re.findall(r"rank (\d) .*; starting it again", errors) == ["0", "2"]
 
 
+def test_survivors_shard_a_checkpoint_among_themselves(tmp_path):
+    run([*EAGERMESH, "run", "-n", 3, "--on-failure", "continue"], "resharding", tmp_path, [1, 2])
+
+
 def test_recoveries_leave_nothing_behind(tmp_path):
     errors = run([*EAGERMESH, "run", "-n", 2], "nothing_leaks", tmp_path, [0, 1])
     assert "[1] [rank1]: ValueError: one prefix" in errors
