@@ -127,6 +127,8 @@ static inline bool takes_arguments(const char *function, Py_ssize_t given, Py_ss
 
 /* copy.c. The two spans may overlap. */
 void copy_long(char *to, const char *from, size_t size);
+/* Moves the middle span to the first, and the last to the middle. These lie apart. */
+void copy_through(char *to, char *middle, const char *from, size_t size);
 
 static inline void copy(char *to, const char *from, size_t size)
 {

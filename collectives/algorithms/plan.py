@@ -60,6 +60,10 @@ class Plan:
         self.steps: list[Step] = []
         self.scratch_bytes = 0
         self.loop = Loop()
+        self.early_steps = self.steps_to_skip = 0  # see `signal_with_opening`
+        # The plan ends while peers may still read this rank's windows, so each pair then trades its two. A rank next
+        # writes where it has just read, which its cache already owns.
+        self.trades_windows = False
         self._signals: Place | None = None
 
     def scratch(self, size: int) -> Place:
@@ -111,6 +115,12 @@ class Plan:
             self.receive(peer, self._signals.at(1), 1)
         self.end_round()
 
+    def signal_with_opening(self, peers: Sequence[int]) -> None:
+        """The steps so far only fill this rank's windows. An engine may run them before the opening, and skip this."""
+        self.early_steps = len(self.steps)
+        self.signal(peers, peers)
+        self.steps_to_skip = len(self.steps)
+
     def repeat_since(self, start: int, repeats: int, stride: int) -> None:
         self.loop = Loop(start, len(self.steps), repeats, stride)
 
@@ -123,7 +133,8 @@ class Plan:
 
     def encode(self) -> bytes:
         """The form that the native module reads: int64 words."""
-        words = array.array("q", [self.scratch_bytes, *self.loop])
+        words = array.array("q", [self.scratch_bytes, *self.loop, self.early_steps, self.steps_to_skip])
+        words.append(self.trades_windows)
         for action, peer, length, targets, sources in self.steps:
             words.extend((action, peer, length, len(targets), len(sources)))
             for place in (*targets, *sources):

@@ -10,7 +10,7 @@ from eagermesh.collectives.algorithms.plan import INPUT, OUTPUT, Place, Plan, Re
 from eagermesh.collectives.algorithms.slices import Span, end_to_end, even_slices, turns
 from eagermesh.collectives.algorithms.teams import Merge, Spread, Team, leaf_depths, merge_levels
 from eagermesh.collectives.algorithms.topology import Topology
-from eagermesh.collectives.algorithms.windows import reduce_in_windows
+from eagermesh.collectives.algorithms.windows import reduce_in_one_round, reduce_in_windows, suits_one_round
 from eagermesh.native.codes import HERE, Space
 
 
@@ -27,6 +27,8 @@ def reduce_scatter(topology: Topology, rank: int, elements: Elements, lengths: S
     """Sizes that call for DOUBLING are an all-reduce's job."""
     algorithm = choose(topology, elements.size)
     slices = end_to_end(length * elements.item_bytes for length in lengths)
+    if suits_one_round(topology, elements.size):
+        return Recipe(reduce_in_one_round(topology, rank, slices, elements.item_bytes))
     if algorithm is Algorithm.ATTACHED:
         return Recipe(_reduce_attached(topology, slices[rank], elements), attaches=True)
     if algorithm is Algorithm.CUBE:
@@ -43,9 +45,11 @@ def _reduce_to(topology: Topology, rank: int, elements: Elements, root: int | No
     if algorithm is Algorithm.CUBE:
         return Recipe(halving.reduce_to(topology, rank, elements, root))
     receivers = [rank, *topology.peers_of(rank)] if root is None else [root]
+    wanted = [Span(0, elements.size if root in (None, each) else 0) for each in range(topology.size)]
+    if suits_one_round(topology, elements.size):
+        return Recipe(reduce_in_one_round(topology, rank, wanted, elements.item_bytes))
     if algorithm is Algorithm.ATTACHED:
-        wanted = Span(0, elements.size if rank in receivers else 0)
-        return Recipe(_reduce_attached(topology, wanted, elements), attaches=True)
+        return Recipe(_reduce_attached(topology, wanted[rank], elements), attaches=True)
     slices = even_slices(elements.size, topology.size) if topology.one_host else []
     if topology.window and algorithm is Algorithm.FLAT:
         streamed = reduce_in_windows(topology, rank, slices, elements.item_bytes, set(receivers))

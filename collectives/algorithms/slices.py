@@ -26,13 +26,13 @@ def even_slices(size: int, count: int) -> list[Span]:
 def turns(plan: Plan, slices: Sequence[Span], piece: int, period: int = 1) -> Iterator[list[Span]]:
     """The next piece of every slice, for each turn that the caller must write into the plan.
 
-    While all pieces are whole, the `period` turns after the first stand for the rest, and become the plan's loop.
+    While all pieces are whole, the second `period` turns stand for the rest, and become the plan's loop.
     """
-    repeats = max(0, min(size for _, size in slices) // piece - 1 - period) // period
+    repeats = max(0, min(size for _, size in slices) // piece - 2 * period) // period
     skipped = repeats * period * piece
     for turn, start in enumerate(range(0, max(size for _, size in slices) - skipped, piece)):
-        if turn == 1:
+        if turn == period:
             first_step = len(plan.steps)
         yield [Span(offset + start, max(0, min(piece, size - skipped - start))) for offset, size in slices]
-        if repeats and turn == period:
+        if repeats and turn == 2 * period - 1:
             plan.repeat_since(first_step, repeats, period * piece)

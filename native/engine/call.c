@@ -99,9 +99,23 @@ static bool between_rounds(const Plan *plan, int64_t position)
     return position >= 0 && position <= plan->count && (!position || plan->steps[position - 1].action > RECEIVE);
 }
 
+/* These run before any record has come, so they may only fill windows. */
+static bool are_early_steps(const Plan *plan, int64_t count)
+{
+    for (const Step *step = plan->steps; step < plan->steps + count; step++)
+        if (step->action != COPY || step->targets->space != OWN_WINDOW || step->sources->space != INPUT ||
+            step->sources->owner != HERE)
+            return false;
+    return true;
+}
+
 static bool read_outline(Plan *plan, const Outline *outline)
 {
     plan->outline = *outline;
+    if (!between_rounds(plan, outline->steps_to_skip) || outline->early_steps < 0 ||
+        outline->early_steps > outline->steps_to_skip || !are_early_steps(plan, outline->early_steps) ||
+        (outline->repeats && outline->loop_start < outline->steps_to_skip))
+        return false;
     return outline->scratch_bytes >= 0 && outline->scratch_bytes < LONGEST_SPAN && outline->repeats >= 0 &&
            outline->stride >= 0 && outline->repeats <= (outline->stride ? LONGEST_SPAN / outline->stride : 0) &&
            outline->loop_start <= outline->loop_stop && between_rounds(plan, outline->loop_start) &&

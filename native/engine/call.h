@@ -16,7 +16,7 @@ typedef struct {
 } Step;
 
 typedef struct {
-    int64_t scratch_bytes, loop_start, loop_stop, repeats, stride;
+    int64_t scratch_bytes, loop_start, loop_stop, repeats, stride, early_steps, steps_to_skip, trades_windows;
 } Outline;
 
 typedef struct {

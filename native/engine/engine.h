@@ -75,6 +75,8 @@ typedef struct {
     char overlapped;              /* another thread's call has overlapped, so a result may belong to that one */
     PyObject *callback;        /* a dict whose keys are the threads that are inside a future's callback, or NULL */
 
+    bool has_traded_windows; /* an odd number of times */
+
     /* The call in progress. */
     Call *call;
     PyObject *timeout;
@@ -133,6 +135,7 @@ bool merge_bundle(Engine *engine, int peer);
 Outcome unpack_bundle(Engine *engine);
 
 /* steps.c */
+bool run_early_steps(Engine *engine);
 bool run_plan(Engine *engine);
 
 /* shortcut.c */

@@ -131,6 +131,8 @@ Outcome open_call(Engine *engine)
         return FAILED;
     if (engine->statements)
         return swap_bundles(engine);
+    if (!run_early_steps(engine))
+        return FAILED;
     for (Leg *first = engine->legs, *leg = first; leg < engine->legs + engine->leg_count; leg++)
         if (leg->ends_round) {
             if (!run_round(engine, first, leg + 1))

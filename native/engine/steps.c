@@ -26,16 +26,21 @@ static const Exposure *exposures_of(const Engine *engine, int rank, uint32_t cou
     return attachment.size == size ? (const Exposure *)(attachment.start + 2 * sizeof *counts) : NULL;
 }
 
-static bool all_arrays_are_shared(const Engine *engine)
+static bool has_only_shared_arrays(const Engine *engine, int rank)
 {
-    for (int rank = 0; rank < engine->size; rank++) {
-        uint32_t counts[2];
-        const Exposure *exposures = exposures_of(engine, rank, counts);
-        for (size_t i = 0; exposures && i < (size_t)counts[INPUT] + counts[OUTPUT]; i++)
-            if (exposures[i].size && exposures[i].arena_offset < 0)
-                return false;
-    }
+    uint32_t counts[2];
+    const Exposure *exposures = exposures_of(engine, rank, counts);
+    for (size_t i = 0; exposures && i < (size_t)counts[INPUT] + counts[OUTPUT]; i++)
+        if (exposures[i].size && exposures[i].arena_offset < 0)
+            return false;
     return true;
+}
+
+/* Such a rank expects the direct plan, so it takes no early steps. */
+static bool expects_direct(const Engine *engine, int rank)
+{
+    const Call *call = engine->call;
+    return call->direct.words && (call->always_direct || has_only_shared_arrays(engine, rank));
 }
 
 /* Before any step runs, because a mapping may move as it grows. What cannot be mapped is reached by system call. */
@@ -86,7 +91,7 @@ static bool locate(Engine *engine, const Place *place, size_t size, Spot *spot)
     else if (place->space == ATTACHED && place->index < engine->size)
         span = attachment_of(engine, place->index);
     else if (place->space >= OWN_WINDOW && place->index < engine->size)
-        span = window_span(engine->lanes[place->index], place->space == OWN_WINDOW);
+        span = window_span(engine->lanes[place->index], (place->space == OWN_WINDOW) != engine->has_traded_windows);
     else if (place->space <= OUTPUT && place->index < engine->array_counts[place->space])
         span = engine->arrays[place->space][place->index];
     size_t offset = place->offset + (place->space <= OUTPUT ? engine->shift : 0);
@@ -192,6 +197,28 @@ static bool run_copy(Engine *engine, const Step *step)
     return true;
 }
 
+/* Whether the first step empties a part of a window that the second fills again. */
+static bool is_refill(const Step *step)
+{
+    return step[0].action == COPY && step[1].action == COPY && step[0].length == step[1].length &&
+           step[0].sources->space == OWN_WINDOW && step[0].targets->owner == HERE && step[1].sources->owner == HERE &&
+           memcmp(step[0].sources, step[1].targets, sizeof(Place)) == 0;
+}
+
+/* One pass takes each line from the peer's cache once, where two would fetch it and then claim it. */
+static bool run_refill(Engine *engine, const Step *step)
+{
+    Spot result, window, input;
+    size_t size = step->length;
+    if (!locate(engine, step[0].targets, size, &result) || !locate(engine, step[0].sources, size, &window) ||
+        !locate(engine, step[1].sources, size, &input))
+        return false;
+    copy_through(result.start, window.start, input.start, size);
+    count_place(engine, step[0].sources, RECEIVED, size);
+    count_place(engine, step[1].targets, SENT, size);
+    return true;
+}
+
 static bool run_fill(Engine *engine, const Step *step)
 {
     Spot to;
@@ -289,30 +316,53 @@ static bool run_steps(Engine *engine, const Step *round, const Step *end)
     for (const Step *step = round; step < end; step++) {
         if (step->action == SEND || step->action == RECEIVE)
             continue;
-        if (!(step->action == AWAIT    ? run_round(engine, round, step - round)
-              : step->action == COPY   ? run_copy(engine, step)
-              : step->action == REDUCE ? run_reduce(engine, step)
-              : step->action == FILL   ? run_fill(engine, step)
-                                       : confirm(engine, step->peer)))
+        if (step + 1 < end && is_refill(step)) {
+            if (!run_refill(engine, step++))
+                return false;
+        } else if (!(step->action == AWAIT    ? run_round(engine, round, step - round)
+                     : step->action == COPY   ? run_copy(engine, step)
+                     : step->action == REDUCE ? run_reduce(engine, step)
+                     : step->action == FILL   ? run_fill(engine, step)
+                                              : confirm(engine, step->peer)))
             return false;
         round = step + 1;
     }
     return true;
 }
 
+/* After this rank has written its record, and before it sends it. */
+bool run_early_steps(Engine *engine)
+{
+    const Plan *plan = &engine->call->streamed;
+    engine->shift = 0;
+    if (!plan->outline.early_steps || expects_direct(engine, engine->rank))
+        return true;
+    return run_steps(engine, plan->steps, plan->steps + plan->outline.early_steps);
+}
+
 bool run_plan(Engine *engine)
 {
     const Call *call = engine->call;
-    bool direct = call->direct.words && (call->always_direct || all_arrays_are_shared(engine));
+    int expecting_direct = 0;
+    for (int rank = 0; call->direct.words && rank < engine->size; rank++)
+        expecting_direct += expects_direct(engine, rank);
+    bool direct = expecting_direct == engine->size;
     const Plan *plan = direct ? &call->direct : &call->streamed;
     const Outline *outline = &plan->outline;
     const Step *loop_start = plan->steps + outline->loop_start, *loop_stop = plan->steps + outline->loop_stop;
+    /* If some rank left its windows empty, the opening did not say that they are full, and a round must. */
+    const Step *first = plan->steps;
+    if (!expecting_direct)
+        first += outline->steps_to_skip;
+    else if (!expects_direct(engine, engine->rank))
+        first += outline->early_steps;
+    loop_stop = loop_stop < first ? first : loop_stop;
     engine->shift = 0;
     if ((engine->unlinked && !link_peers(engine, plan)) || (direct && !map_shared_arrays(engine)))
         return false;
     if (!reserve(engine, &engine->scratch, outline->scratch_bytes) ||
         !reserve(engine, &engine->workspace, plan->widest * (sizeof(Spot) + sizeof(Operand) + sizeof(char *))) ||
-        !run_steps(engine, plan->steps, loop_stop))
+        !run_steps(engine, first, loop_stop))
         return false;
     for (int64_t repeat = 0; repeat < outline->repeats; repeat++) {
         engine->shift += outline->stride;
@@ -324,5 +374,6 @@ bool run_plan(Engine *engine)
         return false;
     if (direct)
         count_peers_reaches(engine);
+    engine->has_traded_windows ^= outline->trades_windows != 0;
     return true;
 }

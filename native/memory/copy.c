@@ -25,3 +25,21 @@ void copy_long(char *to, const char *from, size_t size)
     copy_vectors((Vector *)(to + lead), (const Vector *)(from + lead), lines);
     memcpy(to + size - 64, from + size - 64, 64);
 }
+
+VECTORISED static void pass_vectors(Vector *to, Vector *middle, const Vector *from, size_t count)
+{
+    for (; count--; to++, middle++, from++) {
+        Vector leaving = *middle, coming = *from;
+        __asm__("" ::: "memory");
+        *to = leaving;
+        *middle = coming;
+    }
+}
+
+void copy_through(char *to, char *middle, const char *from, size_t size)
+{
+    size_t whole = size / sizeof(Vector) * sizeof(Vector);
+    pass_vectors((Vector *)to, (Vector *)middle, (const Vector *)from, size / sizeof(Vector));
+    memmove(to + whole, middle + whole, size - whole);
+    memmove(middle + whole, from + whole, size - whole);
+}

@@ -17,6 +17,8 @@ from eagermesh.links.listener import Listener
 # With these, arrays of a few hundred bytes are cut into many chunks, and groups of three count as large.
 TINY = Limits(
     attached=32,
+    attached_beside_windows=16,
+    exchanged=128,
     piece=64,
     window_piece=32,
     max_window_bytes=600,
