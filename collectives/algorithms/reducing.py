@@ -76,7 +76,10 @@ def _reduce_attached(topology: Topology, part: Span, elements: Elements) -> Plan
 def _with_direct(
     topology: Topology, rank: int, elements: Elements, streamed: Plan, targets: Sequence[Place], part: Span
 ) -> Recipe:
-    """In the direct plan, each rank reduces one slice of everyone's input, and writes it wherever it is wanted."""
+    """In the direct plan, each rank reduces one slice of everyone's input, and writes it wherever it is wanted.
+
+    It is for shared arrays only. At every size, two copies through a window beat a system call that pins each page.
+    """
     if not topology.direct:
         return Recipe(streamed)
     direct = Plan()
@@ -86,9 +89,7 @@ def _with_direct(
     ]
     direct.reduce(targets, sources, part.size // elements.item_bytes)
     direct.finish_direct(topology.peers_of(rank), topology.peers_of(rank))
-    return Recipe(
-        streamed, direct, topology.can_access_peer_memory and elements.size > topology.limits.max_window_bytes
-    )
+    return Recipe(streamed, direct)
 
 
 def _scatter_by_relays(

@@ -11,12 +11,11 @@ class Limits:
     attached: int = 128 << 10  # bytes that a rank may receive with the opening
     attached_per_rank: int = 1 << 10  # and send, on one host, where a further round costs little in a small group
     attached_beside_windows: int = 256  # bytes of a reduction that are attached although there are windows
-    exchanged: int = 32 << 10  # and that a rank may copy to all its windows, so that the reduction takes one round
+    exchanged: int = 24 << 10  # and that a rank may copy to all its windows, so that the reduction takes one round
     attached_in_large: int = 16 << 10  # and receive in a large group, whose other plans need not bring it every value
     piece: int = 1 << 20  # bytes for one peer in one round of a pipeline
-    window_piece: int = 64 << 10  # the same through windows, where it should stay in the second-level cache
-    max_window_bytes: int = 32 << 20  # up to here, two copies through a window beat a system call that pins every page
-    max_ring_bytes: int = 64 << 10  # the same through a ring, for bytes that are only moved
+    window_piece: int = 128 << 10  # the same through windows, where it should stay in the second-level cache
+    max_ring_bytes: int = 64 << 10  # up to here, two copies through a ring beat a system call that pins every page
     chunk: int = 4 << 20  # bytes of the array in one round of a pipeline
     shortest_piece: int = 32 << 10  # below this, fewer messages matter more than fewer rounds
     shortest_half: int = 4 << 10  # in a large group, a part of a reduction is not split into shorter ones

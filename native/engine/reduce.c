@@ -206,10 +206,12 @@ void reduce(const Arithmetic *arithmetic, const Operand *operands, int operand_c
     _Alignas(64) char tiles[DEEPEST_TREE + 1][TILE_BYTES];
     const char *pending[DEEPEST_TREE + 1];
     int depths[DEEPEST_TREE + 1];
+    bool needs_tiles = operand_count > 2 || target_count > 2 || kernels->widen || divides;
+    size_t longest = needs_tiles ? (size_t)TILE_BYTES >> __builtin_ctzl(wide_size) : count;
     Mode mode = enter_ieee_mode();
 
     for (size_t first = 0, length; first < count; first += length) {
-        length = least(count - first, TILE_BYTES >> __builtin_ctzl(wide_size));
+        length = least(count - first, longest);
         char *target = targets[0] + first * target_size, *root = narrows ? tiles[0] : target;
         char *also = target_count > 1 && !divides && !narrows ? targets[1] + first * target_size : NULL;
         int top = 0;

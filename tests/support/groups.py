@@ -21,7 +21,6 @@ TINY = Limits(
     exchanged=128,
     piece=64,
     window_piece=32,
-    max_window_bytes=600,
     max_ring_bytes=200,
     chunk=256,
     shortest_piece=48,
