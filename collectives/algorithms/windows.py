@@ -1,6 +1,6 @@
 """Reductions on one host, through the windows that each pair of ranks shares.
 
-Between calls, no peer uses a rank's own windows. So a rank fills them before the opening, which then stands for a round.
+Between calls, no peer uses a rank's own windows. So a rank fills them before the opening, which saves a round.
 """
 
 from collections import deque

@@ -55,8 +55,8 @@ def agree_on_layout(linker: Linker, monitor: Monitor, lanes: Lanes, limits: Limi
     )
     if roster.rank == 0 and shares_with_all and not can_access_peer_memory:
         log.warning(
-            "this system does not let ranks use process_vm_readv on each other, so large arrays take an extra copy "
-            "through shared memory; arrays from Group.empty do not"
+            "this system does not let ranks use process_vm_readv on each other, so moving large arrays takes an extra "
+            "copy through shared memory; arrays from Group.empty need none"
         )
     local_ranks = [rank for rank, profile in enumerate(profiles) if profile["machine"] == own["machine"]]
     return Layout(topology, local_ranks)

@@ -53,7 +53,7 @@ def context_for(tls: Tls) -> Any:
     # No session is ever resumed, so each link checks the certificates anew.
     lib.SSL_CTX_set_options(context, lib.SSL_OP_NO_TICKET)
     lib.SSL_CTX_set_session_cache_mode(context, lib.SSL_SESS_CACHE_OFF)
-    lib.SSL_CTX_set_mode(context, lib.SSL_MODE_RELEASE_BUFFERS | _MODE_NO_AUTO_CHAIN)
+    lib.SSL_CTX_set_mode(context, _MODE_NO_AUTO_CHAIN)
     trusted = lib.SSL_CTX_get_cert_store(context)
     _require(lib.X509_STORE_set_flags(trusted, lib.X509_V_FLAG_PARTIAL_CHAIN))  # as for gRPC, they need not be roots
     for authority in _certificates(tls.authorities):

@@ -3,6 +3,7 @@
 
 #define LONGEST_WORK_WITH_GIL ((size_t)128 << 10)
 #define FIRST_TICK (10 * MILLISECOND)
+#define TICK_AFTER_HANG_UP (2 * MILLISECOND) /* the monitor is about to say why */
 
 static const char OUT_OF_MEMORY[] = "no memory is left for a collective's buffers";
 
@@ -69,7 +70,9 @@ static bool tick(Engine *engine, int need_count)
                                        engine->timeout, awaited);
     Py_XDECREF(answer);
     engine->thread = PyEval_SaveThread();
-    engine->next_tick = now() + TICK;
+    /* Word of a loss usually comes early in a wait, so a young wait looks more often. */
+    int64_t time = now();
+    engine->next_tick = time + (need_count ? least(FIRST_TICK + (time - engine->began) / 8, TICK) : TICK);
     return answer != NULL;
 }
 
@@ -90,6 +93,9 @@ bool wait_for(Engine *engine, Stall *stall, int need_count)
     bool lingers = linger(stall, engine->needs, need_count);
     if (stall_length(stall) >= LONGEST_WAIT_WITH_GIL)
         release_gil(engine);
+    for (int i = 0; !lingers && i < need_count; i++)
+        if (engine->needs[i].lane->ended && engine->next_tick > stall->latest + TICK_AFTER_HANG_UP)
+            engine->next_tick = stall->latest + TICK_AFTER_HANG_UP;
     bool interrupted =
         !lingers && sleep_on(engine->needs, need_count, engine->sockets, -1, engine->next_tick - stall->latest);
     /* A stall may end with one long yield or sleep. Spinning gets no further look at the clock. */

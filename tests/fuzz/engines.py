@@ -64,9 +64,14 @@ def random_plan(rng, size, direct):
 
     plan = Plan()
     plan.scratch(_ARRAY_BYTES)
+    if rng.random() < 0.3:
+        plan.copy(Place(Space.OWN_WINDOW, rng.randrange(1, size)), Place(Space.INPUT), rng.choice([17, _ARRAY_BYTES]))
+        plan.signal_with_opening(range(1, size))
+    plan.trades_windows = rng.random() < 0.3
+    first_step = len(plan.steps)
     for _ in range(rng.randrange(4)):
         length, peer = rng.choice([1, 17, 17, 256, 256, 1025, _ARRAY_BYTES]), rng.randrange(1, size)
-        match rng.randrange(5):
+        match rng.randrange(6):
             case 0:
                 for _ in range(rng.randrange(3)):
                     plan.send(peer, place(False, False), length)
@@ -77,12 +82,16 @@ def random_plan(rng, size, direct):
                 plan.copy(place(True, direct and remote), place(False, direct and not remote), length)
             case 2 if direct:
                 plan.steps.append(Step(Action.CONFIRM, peer))
+            case 3:
+                window = place(False, False)._replace(space=Space.OWN_WINDOW, which=peer)
+                plan.copy(place(True, False), window, length)
+                plan.copy(window, place(False, False), length)
             case _:
                 partial = rng.random() < 0.3
                 targets = [place(True, partial=partial) for _ in range(rng.randrange(1, 4))]
                 plan.reduce(targets, [place(False, depth=d, partial=rng.random() < 0.2) for d in _tree(rng)], length)
     if rng.random() < 0.2:
-        plan.repeat_since(0, rng.choice([1, 3, 1 << 50]), rng.choice([1, 16]))
+        plan.repeat_since(first_step, rng.choice([1, 3, 1 << 50]), rng.choice([1, 16]))
     return plan.encode()
 
 

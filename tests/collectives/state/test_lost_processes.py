@@ -1,5 +1,6 @@
 """Deaths, freezes, interrupts and forks, among real processes."""
 
+import functools
 import os
 import signal
 import sys
@@ -123,16 +124,18 @@ def freeze_a_writer(shared):
     length = 16_000_000
     x = (world.empty if shared else np.empty)(length, "f4")
     pid = world.broadcast(os.getpid(), root=1)
+    # In either call, rank 1 writes 2 to the last third of rank 0's array.
+    call = functools.partial(world.all_reduce, x, out=x) if shared else functools.partial(world.broadcast, x, 1, out=x)
     if world.rank == 1:
         with pytest.raises(em.Error):
             while True:
-                x[:] = 1
-                world.all_reduce(x, out=x)
+                x[:] = 1 if shared else 2
+                call()
         world.send(0, 0)
         return None
 
     def freeze_once_it_writes():
-        while x[length // 2 + 1000] != 2:
+        while x[2 * length // 3 + 1000] != 2:
             pass
         os.kill(pid, signal.SIGSTOP)
         wait_until(lambda: is_stopped(pid))
@@ -144,7 +147,7 @@ def freeze_a_writer(shared):
             x[:] = 1
             freezer = threading.Thread(target=freeze_once_it_writes)
             freezer.start()
-            world.all_reduce(x, out=x, timeout=1.5)
+            call(timeout=1.5)
             freezer.join()
     x[:] = -1
     os.kill(pid, signal.SIGCONT)
