@@ -136,6 +136,8 @@ class Linker:
                     loss = self._corrected_by_parting_notes(error)
                     self._spread(loss, labels, opened)
                     raise loss from error.__cause__
+                if purpose == "notices" and isinstance(error, Error):
+                    self._withdraw(error, opened)
                 raise
             failing.pop_all()
         return opened
@@ -205,6 +207,14 @@ class Linker:
                     is_corrected = True
         corrected = self.roster.refusal(TITLE) if is_corrected else None
         return corrected if isinstance(corrected, PeerLostError) else error
+
+    def _withdraw(self, error: Error, opened: dict[int, Link]) -> None:
+        """Says why this rank hangs up, which its peers would otherwise take for its death."""
+        note = encode_note(unformed_notice(error))
+        for sock in opened.values():
+            with contextlib.suppress(OSError):
+                sock.sendall(note)
+        self.switchboard.refuse(f"{self.key}/notices/", note)
 
     def _spread_shortage(self, error: Error, labels: dict[int, str], opened: dict[int, Link]) -> None:
         """Tells every peer that a rank has run out of descriptors, and holds only one connection at a time for it."""

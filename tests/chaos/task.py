@@ -9,7 +9,8 @@ from tests.chaos.program import Program, index_of
 from tests.chaos.workload import Step
 
 # A group whose forming was cut short may wait in shrink() for members that have gone on to rejoin().
-SHRINK_SECS = 15
+SHRINK_SECS_PER_RANK = 2.5
+LEAST_SHRINK_SECS = 15
 _LONGEST_ERROR = 2000
 
 
@@ -49,10 +50,11 @@ class Task(Program):
         return "shrink"
 
     def _shrink(self, world):
+        timeout = max(LEAST_SHRINK_SECS, SHRINK_SECS_PER_RANK * world.size)
         while True:
             try:
                 with self.interruptible():
-                    smaller = self._attempt("shrink", world.shrink, timeout=SHRINK_SECS)
+                    smaller = self._attempt("shrink", world.shrink, timeout=timeout)
             except KeyboardInterrupt:
                 self.report("interrupted")
             else:

@@ -3,8 +3,9 @@
 import pytest
 
 import eagermesh as em
+from eagermesh.collectives.state.linker import Linker
 from eagermesh.collectives.state.roster import Ending, Roster
-from tests.support.groups import thread_ranks
+from tests.support.groups import LARGE, thread_ranks
 from tests.support.processes import run_tasks, wait_until
 
 
@@ -73,3 +74,20 @@ def shrink_against_rejoin():
 @pytest.mark.slow
 def test_shrink_and_rejoin_do_not_wait_for_each_other():
     assert run_tasks(shrink_against_rejoin, 2) == [2, 2]
+
+
+@pytest.mark.parametrize(("transport", "limits"), [("auto", None), ("tls", LARGE)])
+def test_a_rank_that_gives_up_on_its_first_links_is_not_taken_for_dead(monkeypatch, transport, limits):
+    dial = Linker.dial
+
+    def give_up_after_one(linker, peer, *arguments):
+        if (linker.roster.rank, peer) == (2, 1):
+            raise em.AbortedError("it was told to stop")
+        return dial(linker, peer, *arguments)
+
+    with thread_ranks(3, transport, limits) as ranks:
+        monkeypatch.setattr(Linker, "dial", give_up_after_one)
+        first = ranks.submit(ranks[0].split, 0)
+        others = [ranks.submit(ranks[1].split, 0, timeout=1), ranks.submit(ranks[2].split, 0)]
+        errors = [call.exception() for call in (first, *others)]
+    assert all(isinstance(error, em.AbortedError | em.DeadlineError) for error in errors), errors
