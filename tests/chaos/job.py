@@ -21,6 +21,7 @@ from tests.support.hosts import separate_hosts
 from tests.support.processes import ROOT, free_addresses
 
 PATIENCE_SECS = 90
+PATIENCE_SECS_PER_TASK = 8  # in a large job, whose tasks share a few cores
 CLIENT = -1  # in place of a task's index. It runs on the last task's host
 
 
@@ -53,7 +54,7 @@ class Job:
     def __init__(self, layout, seed, folder, cleanup):
         self.layout, self.tasks = layout, range(layout.size)
         self.events = []  # in the order of their arrival
-        self.patience = PATIENCE_SECS
+        self.patience = max(PATIENCE_SECS, PATIENCE_SECS_PER_TASK * layout.size)
         self.hosts = None
         self._seed, self._folder = seed, folder
         self._processes, self._unread = {}, b""

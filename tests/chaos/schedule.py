@@ -9,6 +9,7 @@ CROWDED_HEARTBEAT_SECS = 8
 # Long enough that no kill is noticed thanks to it, and that a busy machine raises no false alarm.
 LONG_HEARTBEAT_SECS = 60
 MOST_FAULTS_A_JOB = 17
+MOST_FAULTS_A_LARGE_JOB = 9  # each takes several times as long
 RECOVERY = [
     "kill during shrink",
     "kill during rejoin",
@@ -60,7 +61,8 @@ def plan(count, rng, with_hosts):
         between_hosts = [spread(), encrypted()] if with_hosts else []
         jobs = [local("shm"), *between_hosts, driven(), local("tcp"), large(), hasty(), local("grpc")]
         for done, (layout, required, common) in enumerate(jobs):
-            share = min(MOST_FAULTS_A_JOB, -(-count // (len(jobs) - done)))
+            most = MOST_FAULTS_A_LARGE_JOB if layout.size > Limits().mesh_ranks else MOST_FAULTS_A_JOB
+            share = min(most, -(-count // (len(jobs) - done)))
             kill = "kill of a worker" if layout.is_driven else "kill"
             kinds = [kill, *rng.sample(required, len(required)), *rng.choices(required + common, k=share)][:share]
             count -= share
