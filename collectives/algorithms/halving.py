@@ -11,24 +11,13 @@ from functools import cache, partial
 from typing import NamedTuple, TypeAlias
 
 from eagermesh.collectives.algorithms.cube import Cube
-from eagermesh.collectives.algorithms.pipeline import Elements
+from eagermesh.collectives.algorithms.pipeline import Elements, Holding
 from eagermesh.collectives.algorithms.plan import INPUT, OUTPUT, Place, Plan
 from eagermesh.collectives.algorithms.slices import Span, turns
 from eagermesh.collectives.algorithms.topology import Topology
 
 # The elements of a chunk that a corner looks after once it has passed this many levels.
 _Parts: TypeAlias = Callable[[int, int], range]
-
-
-class _Holding(NamedTuple):
-    """Element `first` of the chunk is at `place`."""
-
-    place: Place
-    first: int
-    item_bytes: int
-
-    def span(self, part: range) -> tuple[Place, int]:
-        return self.place.at((part.start - self.first) * self.item_bytes), len(part) * self.item_bytes
 
 
 class _Stage(NamedTuple):
@@ -42,7 +31,7 @@ def reduce_to(topology: Topology, rank: int, elements: Elements, root: int | Non
     """With no root, every rank gets the result."""
     cube, plan = Cube(topology.size), Plan()
     merger, splits = _Merger(cube, rank, elements, plan), _splits(topology, elements.size)
-    output = _Holding(OUTPUT, 0, elements.item_bytes)
+    output = Holding(OUTPUT, 0, elements.item_bytes)
 
     def is_wanted(corner: int, level: int) -> bool:
         if level < splits:
@@ -67,7 +56,7 @@ def reduce_to(topology: Topology, rank: int, elements: Elements, root: int | Non
 def broadcast(topology: Topology, rank: int, root: int, size: int) -> Plan:
     """As a reduction in which only the root has a value."""
     cube, splits = Cube(topology.size), _splits(topology, size)
-    array = _Holding(INPUT if rank == root else OUTPUT, 0, 1)
+    array = Holding(INPUT if rank == root else OUTPUT, 0, 1)
 
     def stages_for(length: int) -> list[_Stage]:
         parts, stages = _halves(length, splits), []
@@ -91,7 +80,7 @@ def reduce_scatter(topology: Topology, rank: int, elements: Elements, slices: Se
     cube, plan, item_bytes = Cube(topology.size), Plan(), elements.item_bytes
     merger, owners = _Merger(cube, rank, elements, plan), [cube.reversed(each) for each in range(2 * cube.half)]
     piece = max(1, topology.chunk_bytes // sum(size > 0 for _, size in slices) // item_bytes) * item_bytes
-    laid_out = _Holding(plan.scratch(sum(min(piece, size) for _, size in slices)), 0, item_bytes)
+    laid_out = Holding(plan.scratch(sum(min(piece, size) for _, size in slices)), 0, item_bytes)
 
     def part(starts: Sequence[int], corner: int, levels: int) -> range:
         position = cube.reversed(corner % (1 << levels))
@@ -102,7 +91,7 @@ def reduce_scatter(topology: Topology, rank: int, elements: Elements, slices: Se
         starts = list(itertools.accumulate((size // item_bytes for _, size in ordered), initial=0))
         for start, (offset, size) in zip(starts, ordered, strict=False):
             plan.copy(laid_out.place.at(start * item_bytes), INPUT.at(offset), size)
-        output = _Holding(OUTPUT.at(pieces[rank].offset - slices[rank].offset), starts[owners[rank]], item_bytes)
+        output = Holding(OUTPUT.at(pieces[rank].offset - slices[rank].offset), starts[owners[rank]], item_bytes)
         for transfers, afterwards in merger.merge(partial(part, starts), laid_out, output, lambda *_: True):
             plan.steps += transfers.steps
             plan.end_round()
@@ -128,7 +117,7 @@ def _halves(length: int, splits: int) -> _Parts:
     return lambda corner, levels: part(corner % (1 << min(levels, splits)), min(levels, splits))
 
 
-def _share(cube: Cube, rank: int, level: int, parts: _Parts, array: _Holding, root: int | None) -> _Stage:
+def _share(cube: Cube, rank: int, level: int, parts: _Parts, array: Holding, root: int | None) -> _Stage:
     """Joins finished halves. A corner with no rank needs none, since its player gets the same ones.
 
     Neither does a corner through which the root's whole part has already passed.
@@ -156,10 +145,10 @@ class _Merger:
     def __init__(self, cube: Cube, rank: int, elements: Elements, plan: Plan) -> None:
         self._cube, self._rank, self._elements, self._plan = cube, rank, elements, plan
         self._buffers: dict[tuple[str, int, int], Place] = {}
-        self._held: dict[int, _Holding] = {}  # by corner
+        self._held: dict[int, Holding] = {}  # by corner
 
     def merge(
-        self, parts: _Parts, source: _Holding, output: _Holding | None, is_wanted: Callable[[int, int], bool]
+        self, parts: _Parts, source: Holding, output: Holding | None, is_wanted: Callable[[int, int], bool]
     ) -> list[_Stage]:
         """`is_wanted(corner, level)` says whether anything needs what that corner would make at that level."""
         cube, stages = self._cube, []
@@ -196,7 +185,7 @@ class _Merger:
                     stage.afterwards.copy(whole.span(part)[0], *holding.span(part))
         return stage
 
-    def _join(self, stage: _Stage, corner: int, level: int, part: range, output: _Holding | None) -> _Holding:
+    def _join(self, stage: _Stage, corner: int, level: int, part: range, output: Holding | None) -> Holding:
         cube, is_last = self._cube, level == self._cube.levels - 1
         operands = [
             self._held.get(each) or self._receive(stage, ("operand", each, level), part, len(ranks) > 1)
@@ -214,17 +203,17 @@ class _Merger:
             stage.afterwards.reduce([result.span(part)[0]], sources, len(part))
         return result
 
-    def _receive(self, stage: _Stage, key: tuple[str, int, int], part: range, is_partial: bool) -> _Holding:
+    def _receive(self, stage: _Stage, key: tuple[str, int, int], part: range, is_partial: bool) -> Holding:
         """The key is a purpose, the corner that sends, and the level."""
         arrival = self._buffer(key, part, is_partial)
         stage.transfers.receive(self._cube.player(key[1]), *arrival.span(part))
         return arrival
 
-    def _buffer(self, key: tuple[str, int, int], part: range, is_partial: bool) -> _Holding:
+    def _buffer(self, key: tuple[str, int, int], part: range, is_partial: bool) -> Holding:
         item_bytes = self._elements.bytes_of(is_partial)
         if key not in self._buffers:
             self._buffers[key] = self._plan.scratch(len(part) * item_bytes)._replace(partial=is_partial)
-        return _Holding(self._buffers[key], part.start, item_bytes)
+        return Holding(self._buffers[key], part.start, item_bytes)
 
 
 def _overlapped(plan: Plan, stages_for: Callable[[int], list[_Stage]], elements: Elements, chunk_bytes: int) -> Plan:

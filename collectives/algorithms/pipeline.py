@@ -30,7 +30,7 @@ class Stages(NamedTuple):
     spreads: Sequence[Sequence[Spread]]
 
 
-class _Holding(NamedTuple):
+class Holding(NamedTuple):
     """Where a rank keeps its slice of a chunk: element `first` of the chunk is at `place`."""
 
     place: Place
@@ -53,7 +53,7 @@ def plan_pipeline(rank: int, stages: Stages, elements: Elements, chunk_length: i
     repeats = max(0, elements.length // chunk_length - depth)
     whole = range(elements.length - repeats * chunk_length)
     chunks = [whole[start : start + chunk_length] for start in whole[::chunk_length]]
-    holdings = [_Holding(INPUT, -chunk.start, elements.item_bytes) for chunk in chunks]
+    holdings = [Holding(INPUT, -chunk.start, elements.item_bytes) for chunk in chunks]
     for round_number in range(len(chunks) + depth - 1):
         first_step = len(builder.plan.steps)
         # Later stages go first: they read scratch that earlier ones are about to fill with the next chunk.
@@ -82,7 +82,7 @@ class _Builder:
         self.plan.steps += self._after_round.steps
         self._after_round = Plan()
 
-    def merge(self, stage: int, merge: Merge, chunk: range, held: _Holding, last: bool) -> _Holding:
+    def merge(self, stage: int, merge: Merge, chunk: range, held: Holding, last: bool) -> Holding:
         rank, count = self._rank, len(chunk)
         mine = merge.union.slice_of(rank, count)
         if len(merge.union.ranks) == 1:
@@ -112,7 +112,7 @@ class _Builder:
             self._after_round.reduce([target], operands, len(mine))
         return result
 
-    def spread(self, spreads: Sequence[Spread], chunk: range, held: _Holding) -> _Holding:
+    def spread(self, spreads: Sequence[Spread], chunk: range, held: Holding) -> Holding:
         rank, count, output = self._rank, len(chunk), self._output(chunk)
         result = held
         for source, target in spreads:
@@ -128,17 +128,17 @@ class _Builder:
                     self._after_round.copy(output.span(part)[0], *held.span(part))
         return result
 
-    def _send(self, source: Team, target: Team, count: int, held: _Holding) -> None:
+    def _send(self, source: Team, target: Team, count: int, held: Holding) -> None:
         for receiver, part in target.holders(source.slice_of(self._rank, count), count):
             if receiver != self._rank:
                 self.plan.send(receiver, *held.span(part))
 
-    def _output(self, chunk: range) -> _Holding:
-        return _Holding(OUTPUT, -chunk.start, self._elements.item_bytes)
+    def _output(self, chunk: range) -> Holding:
+        return Holding(OUTPUT, -chunk.start, self._elements.item_bytes)
 
-    def _buffer(self, key: tuple[int, int], team: Team, part: range, partial: bool) -> _Holding:
+    def _buffer(self, key: tuple[int, int], team: Team, part: range, partial: bool) -> Holding:
         item_bytes = self._elements.bytes_of(partial)
         if key not in self._scratch:
             longest_slice = -(-self._longest_chunk // len(team.ranks))
             self._scratch[key] = self.plan.scratch(longest_slice * item_bytes)._replace(partial=partial)
-        return _Holding(self._scratch[key], part.start, item_bytes)
+        return Holding(self._scratch[key], part.start, item_bytes)
