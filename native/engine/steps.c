@@ -200,7 +200,7 @@ static bool run_copy(Engine *engine, const Step *step)
 /* Whether the first step empties a part of a window that the second fills again. */
 static bool is_refill(const Step *step)
 {
-    return step[0].action == COPY && step[1].action == COPY && step[0].length == step[1].length &&
+    return step[0].action == COPY && step[1].action == COPY && step[0].length && step[0].length == step[1].length &&
            step[0].sources->space == OWN_WINDOW && step[0].targets->owner == HERE && step[1].sources->owner == HERE &&
            memcmp(step[0].sources, step[1].targets, sizeof(Place)) == 0;
 }

@@ -10,12 +10,12 @@ import struct
 import numpy as np
 import pytest
 
-from eagermesh.collectives.algorithms.plan import INPUT, OUTPUT, Place, Plan
+from eagermesh.collectives.algorithms.plan import INPUT, OUTPUT, Place, Plan, Step
 from eagermesh.collectives.calls import objects
 from eagermesh.collectives.messages.message import FIXED
 from eagermesh.collectives.messages.reader import Reader
 from eagermesh.core.errors import InvalidArgumentError, ResourceExhaustedError
-from eagermesh.native.codes import Space
+from eagermesh.native.codes import Action, Space
 from tests.support.groups import thread_ranks
 
 extension = pytest.importorskip("eagermesh.native.extension")
@@ -141,3 +141,12 @@ def test_a_malformed_object_is_called_so(text):
 
 def test_both_engines_merge_and_refuse_bundles_alike():
     assert {bundles.large_openings(random.Random(seed)) for seed in range(300)} == {"done", "disagreed", "refused"}
+
+
+def test_an_empty_refill_needs_no_window():
+    plan, window = Plan(), Place(Space.OWN_WINDOW, 9)
+    plan.steps += [Step(Action.COPY, targets=[OUTPUT], sources=[window])]
+    plan.steps += [Step(Action.COPY, targets=[window], sources=[INPUT])]
+    with Peer(shared=True) as peer:
+        peer.send(engines.record())
+        assert engines.engine_for([peer]).run(call_of(plan), (), (), False) is None

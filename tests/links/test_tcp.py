@@ -16,7 +16,8 @@ def congestion_control_after_linking(algorithm):
 
 
 @pytest.mark.parametrize(("given", "used"), [(b"bbr", b"reno"), (b"cubic", b"cubic")])
-def test_only_bbr_is_replaced(given, used):
+def test_only_bbr_is_replaced(monkeypatch, given, used):
+    monkeypatch.setattr(tcp, "_NEARBY_MICROSECONDS", 1_000_000)  # a busy machine may stall even loopback's handshake
     assert congestion_control_after_linking(given) == used
 
 

@@ -3,6 +3,7 @@
 import fcntl
 import gc
 import os
+import resource
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 import eagermesh as em
 from eagermesh.core.system import cgroup
 from tests.support.groups import thread_ranks
-from tests.support.processes import start_tasks
+from tests.support.processes import run_tasks, start_tasks
 
 MIB = 1 << 20
 
@@ -75,6 +76,31 @@ def test_an_array_past_the_memory_limit_is_refused(monkeypatch):
         with pytest.raises(em.ResourceExhaustedError, match="cgroup leaves only 10 MiB"):
             ranks[0].empty(11 * MIB, "u1")
         assert ranks[0].empty(9 * MIB, "u1").size == 9 * MIB
+
+
+def reduce_with_no_room_to_map_the_peers_arrays():
+    world = em.init()
+    if not world.state.layout.topology.can_access_peer_memory:
+        return None
+    pattern = np.arange(2 * MIB + 3)
+    x, total = world.empty(pattern.size, "i8"), pattern * 6
+    x[:] = pattern * (world.rank + 1)
+    before, limits = mapped_bytes(), resource.getrlimit(resource.RLIMIT_AS)
+    in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (in_use + 8 * MIB, limits[1]))
+    world.all_reduce(x, out=x)
+    resource.setrlimit(resource.RLIMIT_AS, limits)
+    return np.array_equal(x, total), mapped_bytes() - before < x.nbytes
+
+
+@pytest.mark.native
+@pytest.mark.slow
+def test_shared_arrays_that_cannot_be_mapped_are_reduced_by_system_call():
+    # Each further arena of malloc's would reserve 64 MiB of addresses, and might give some back during the call.
+    results = run_tasks(reduce_with_no_room_to_map_the_peers_arrays, 3, env={"MALLOC_ARENA_MAX": "1"})
+    if None in results:
+        pytest.skip("ranks cannot use each other's memory here")
+    assert results == [(True, True)] * 3
 
 
 def shrink_on_a_python_without_recent_system_calls():

@@ -23,7 +23,7 @@ def make_call(world, number, lengths):
     total = pattern * (world.size * (world.size + 1) // 2)
     if own.random() < 0.1:
         time.sleep(0.001)
-    match common.randrange(5):
+    match common.randrange(9):
         case 0:
             assert np.array_equal(world.reduce_scatter(x), np.array_split(total, world.size)[world.rank])
         case 1:
@@ -32,6 +32,18 @@ def make_call(world, number, lengths):
         case 2:
             with pytest.raises(em.MismatchError):
                 world.all_reduce(x if world.rank == root else np.zeros(length + 1, "i4"))
+        case 3:
+            got = world.all_reduce({"whole": x, "part": x[::3].astype("i8")})
+            assert np.array_equal(got["whole"], total) and np.array_equal(got["part"], total[::3])
+        case 4:
+            values, ranks = world.all_reduce(x + 1, "minloc")
+            assert np.array_equal(values, pattern + 1) and not ranks.any()
+        case 5:
+            name = common.choice([None, "named"])
+            assert np.array_equal(world.background.all_reduce(x, name=name).result(), total)
+        case 6:  # fewer rows than ranks, so some slices are empty
+            rows = world.reduce_scatter(x.reshape(1, -1))
+            assert np.array_equal(rows, np.array_split(total.reshape(1, -1), world.size)[world.rank])
         case _:
             assert np.array_equal(world.all_reduce(x, out=x), total)
 
