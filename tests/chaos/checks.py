@@ -2,7 +2,7 @@
 
 import re
 
-_SILENT_TASK = re.compile(r"task:(\d+)\) was lost: it has stopped answering")
+_SILENT_TASK = re.compile(r"task:(\d+)[^/]*: it has stopped answering")  # as a rank says it, and as a client does
 
 
 def false_alarm(episode):

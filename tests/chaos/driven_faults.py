@@ -1,7 +1,9 @@
 """The faults of a job that one client drives. Like those of a group, each begins with the whole job at work."""
 
 import time
+from dataclasses import replace
 
+from tests.chaos import checks
 from tests.chaos.job import CLIENT
 
 
@@ -37,7 +39,13 @@ def ctrl_c_in_the_client(job, episode, rng):
 
 def _await_survivors(job, episode, victim):
     others, since = [task for task in job.tasks if task != victim], time.monotonic()
-    job.wait(lambda: job.is_working(others, since), f"the client to go on with workers {others} after a {episode.kind}")
+
+    def is_settled():
+        """A client that has wrongly lost a healthy worker too goes on with fewer."""
+        so_far = replace(episode, events=job.events[episode.first_event :])
+        return job.is_working(others, since) or checks.false_alarm(so_far)
+
+    job.wait(is_settled, f"the client to go on with workers {others} after a {episode.kind}")
 
 
 FAULTS = [kill_of_a_worker, long_freeze_of_a_worker, brief_freeze_of_either, kill_of_the_client, ctrl_c_in_the_client]

@@ -14,17 +14,18 @@ class Episode:
     interrupted: list[int] = field(default_factory=list)  # by Ctrl-C
     can_shrink: bool | None = True  # whether the others must carry on without all of those; None if timing decides
     events: list = field(default_factory=list)
+    first_event: int = 0  # its position in the job's record
 
 
 def inflict(job, kind, rng):
-    episode, first = Episode(kind), len(job.events)
+    episode = Episode(kind, first_event=len(job.events))
     job.pause(rng.uniform(0, 0.15))
     FAULTS[kind](job, episode, rng)
     job.order("rejoin")
     since = time.monotonic()
     job.wait(lambda: job.is_working(job.tasks, since), f"the whole job to work again after a {kind}")
     job.order("rejoin", given=False)
-    episode.events = job.events[first:]
+    episode.events = job.events[episode.first_event :]
     return episode
 
 

@@ -20,6 +20,7 @@ class Program:
         self._heeds_ctrl_c = self._owes_ctrl_c = False
         faulthandler.register(signal.SIGUSR2)
         signal.signal(signal.SIGINT, self._on_ctrl_c)
+        sys.unraisablehook = self._on_unraisable
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
     def is_ordered_to(self, order):
@@ -45,6 +46,13 @@ class Program:
         if self._heeds_ctrl_c:
             self._heeds_ctrl_c = False
             raise KeyboardInterrupt
+
+    def _on_unraisable(self, unraisable):
+        """Python drops a Ctrl-C that lands in a finalizer. A user would press it again."""
+        if unraisable.exc_type is KeyboardInterrupt:
+            self._owes_ctrl_c = True
+        else:
+            sys.__unraisablehook__(unraisable)
 
 
 def index_of(task):

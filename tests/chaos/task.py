@@ -29,8 +29,8 @@ class Task(Program):
         """Until all ranks have seen an order, or a call fails."""
         generation = world.generation
         try:
-            with self.interruptible():
-                for number in itertools.count():
+            for number in itertools.count():
+                with self.interruptible():
                     stop, rejoin = world.all_reduce([self.is_ordered_to(order) for order in ("stop", "rejoin")], "all")
                     self.report("reduced", generation=generation, key=world.state.key, steps=number)
                     if stop:

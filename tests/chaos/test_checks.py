@@ -6,6 +6,7 @@ import os
 import random
 import socket
 import subprocess
+import sys
 import threading
 from types import SimpleNamespace as Event
 
@@ -19,6 +20,7 @@ from tests.chaos.faults import FAULTS, Episode
 from tests.chaos.job import CLIENT, Layout, running_job
 from tests.chaos.schedule import plan
 from tests.support.groups import thread_ranks
+from tests.support.processes import ROOT
 
 
 class OneBitOff:
@@ -191,3 +193,32 @@ def test_a_hang_is_reported_with_the_tasks_stacks():
         job.patience = 1
         job.finish()
     assert "most recent call first" in caught.value.__notes__[0]
+
+
+@pytest.mark.slow
+def test_a_healthy_worker_that_falls_silent_is_a_false_alarm_and_no_hang():
+    with running_job(Layout("auto", 3, 2, is_driven=True), "seed") as job:
+        episode = Episode("kill of a worker", events=job.events)
+        job.freeze(0)  # as a busy machine would
+        FAULTS[episode.kind](job, episode, Event(choice=max))
+        assert checks.false_alarm(episode)
+
+
+_CTRL_C_IN_A_FINALIZER = """
+import signal, weakref
+from tests.chaos.program import Program
+
+program = Program()
+with program.interruptible():
+    weakref.finalize(set(), signal.raise_signal, signal.SIGINT)
+try:
+    with program.interruptible():
+        pass
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+
+
+def test_a_ctrl_c_that_a_finalizer_swallowed_comes_again():
+    command = [sys.executable, "-c", _CTRL_C_IN_A_FINALIZER, "folder", "seed", "1", "0"]
+    assert subprocess.check_output(command, cwd=ROOT, text=True, timeout=30) == "interrupted\n"
