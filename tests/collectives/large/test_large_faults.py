@@ -258,6 +258,7 @@ def work_at_scale(victim):
         return caught.value.ranks, world.size, descriptors
 
 
+@pytest.mark.crowd
 @pytest.mark.timeout(900)
 def test_128_processes_form_reduce_lose_a_rank_and_shrink():
     env = {"EAGERMESH_TRANSPORT": "tcp", "EAGERMESH_HEARTBEAT_TIMEOUT": "300"}
