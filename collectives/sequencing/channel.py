@@ -1,5 +1,6 @@
 """One ordered sequence of collectives: whose turn it is, how long a call may wait, and what a failure ends."""
 
+import errno
 import logging
 import threading
 import time
@@ -329,7 +330,10 @@ class Channel:
         errors = {rank: code for rank in awaited if rank in lanes and (code := lanes[rank].error)}
         if errors:
             self._broken_since = self._broken_since or time.monotonic()
-            if time.monotonic() - self._broken_since > NOTICE_WAIT_SECS:
+            # A notice usually says why a link broke. But only this end knows of changed bytes, so it must speak first.
+            changed = {rank: code for rank, code in errors.items() if code == errno.EBADMSG}
+            if changed or time.monotonic() - self._broken_since > NOTICE_WAIT_SECS:
+                errors = changed or errors
                 cause = f"the link to {self._roster.name(errors)} broke ({describe_ending(min(errors.values()))})"
                 raise PeerLostError(f"{title} failed on rank {self._roster.rank}: {cause}", errors)
 

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from eagermesh.collectives.sequencing import channel
 from eagermesh.core.cluster.encryption import Encryption, token_credentials
 from eagermesh.core.concurrency.alarm import Alarm
 from eagermesh.core.errors import PeerLostError
@@ -240,6 +241,7 @@ def test_a_forked_child_can_neither_use_nor_disturb_a_session(ends, lanes):
 
 
 def test_a_changed_tensor_fails_the_collective_and_names_the_cause(monkeypatch):
+    monkeypatch.setattr(channel, "NOTICE_WAIT_SECS", 600)  # the rank that sees the change must not wait for a notice
     with contextlib.ExitStack() as held:
         relays, connect = [], socket.create_connection
 
@@ -257,7 +259,7 @@ def test_a_changed_tensor_fails_the_collective_and_names_the_cause(monkeypatch):
         carrier.change = CHANGES["a bit of the content"]
         errors = ranks.errors(lambda group: group.all_reduce(np.ones(100_000)))
     assert [type(error) for error in errors] == [PeerLostError] * 2
-    assert "changed on the way" in " ".join(map(str, errors))
+    assert all("changed on the way" in str(error) for error in errors)
 
 
 def test_a_group_reduces_and_sends_over_encrypted_links():
