@@ -21,6 +21,10 @@ class Elements(NamedTuple):
     def size(self) -> int:
         return self.length * self.item_bytes
 
+    @property
+    def has_wide_partials(self) -> bool:
+        return self.partial_item_bytes > self.item_bytes
+
     def bytes_of(self, partial: bool) -> int:
         return self.partial_item_bytes if partial else self.item_bytes
 
@@ -85,12 +89,12 @@ class _Builder:
     def merge(self, stage: int, merge: Merge, chunk: range, held: Holding, last: bool) -> Holding:
         rank, count = self._rank, len(chunk)
         mine = merge.union.slice_of(rank, count)
-        if len(merge.union.ranks) == 1:
+        if len(merge.union.ranks) == 1 and not merge.twin:
             return held
         operands = []
         for number, (team, depth) in enumerate(zip(merge.parts, merge.depths, strict=True)):
             if rank in team.position:
-                self._send(team, merge.union, count, held)
+                self._send(team, merge.twin or merge.union, count, held)
             holders = list(team.holders(mine, count))
             operand = held
             if holders != [(rank, mine)]:

@@ -8,7 +8,7 @@ from eagermesh.collectives.algorithms.choice import Algorithm, choose
 from eagermesh.collectives.algorithms.pipeline import Elements, Stages, plan_pipeline
 from eagermesh.collectives.algorithms.plan import INPUT, OUTPUT, Place, Plan, Recipe
 from eagermesh.collectives.algorithms.slices import Span, end_to_end, even_slices, turns
-from eagermesh.collectives.algorithms.teams import Merge, Spread, Team, leaf_depths, merge_levels
+from eagermesh.collectives.algorithms.teams import Merge, Spread, Team, as_swap, leaf_depths, merge_levels
 from eagermesh.collectives.algorithms.topology import Topology
 from eagermesh.collectives.algorithms.windows import reduce_in_one_round, reduce_in_windows, suits_one_round
 from eagermesh.native.codes import HERE, Space
@@ -54,7 +54,8 @@ def _reduce_to(topology: Topology, rank: int, elements: Elements, root: int | No
     if topology.window and algorithm is Algorithm.FLAT:
         streamed = reduce_in_windows(topology, rank, slices, elements.item_bytes, set(receivers))
     else:
-        stages, chunk_length = _stages(topology, algorithm, root), topology.chunk_bytes // elements.item_bytes
+        stages = _stages(topology, algorithm, root, elements.has_wide_partials)
+        chunk_length = topology.chunk_bytes // elements.item_bytes
         streamed = plan_pipeline(rank, stages, elements, chunk_length, has_output=rank in receivers)
     if not topology.direct:
         return Recipe(streamed)
@@ -96,7 +97,7 @@ def _scatter_by_relays(
     topology: Topology, rank: int, slices: Sequence[Span], elements: Elements, merges: Sequence[Sequence[Merge]]
 ) -> Plan:
     """In each team of the last merge, one member reduces the team's share of a slice, and relays it to the owner."""
-    plan, [(teams, depths, _)] = Plan(), merges[-1]
+    plan, [(teams, depths, *_)] = Plan(), merges[-1]
     members = sorted(next(team for team in teams if rank in team.position).ranks)
     piece = max(1, topology.chunk_bytes // topology.size // elements.item_bytes)
 
@@ -151,15 +152,24 @@ def _merge_stages(topology: Topology, algorithm: Algorithm) -> list[list[Merge]]
 
 
 @lru_cache(maxsize=64)
-def _stages(topology: Topology, algorithm: Algorithm, root: int | None) -> Stages:
+def _stages(topology: Topology, algorithm: Algorithm, root: int | None, has_wide_partials: bool) -> Stages:
+    if algorithm is Algorithm.FLAT and topology.size == 4 and root is None and not has_wide_partials:
+        algorithm = Algorithm.DOUBLING  # which takes one round more, but sends the same bytes in half as many messages
     merges = _merge_stages(topology, algorithm)
-    everyone = merges[-1][0].union
+    *earlier, [last] = merges
+    everyone = last.union
     if root is not None:
         return Stages(merges, [[Spread(everyone, Team([root]))]])
+    # A swap sends partial values where the spread would send finished ones, so it must not be wider than those.
+    if len(last.parts) == 2 and not (earlier and has_wide_partials):
+        return Stages([*earlier, as_swap(last)], _spreads_back(earlier))
     if algorithm is not Algorithm.BY_HOST:
-        spreads = [[Spread(merge.union, part) for merge in stage for part in merge.parts] for stage in merges[::-1]]
-        return Stages(merges, spreads)
+        return Stages(merges, _spreads_back(merges))
     # Results need not follow the tree, so they reach each host once even if its ranks are no subtree.
     hosts = [Team(sorted(ranks, key=everyone.position.__getitem__)) for ranks in topology.ranks_by_host.values()]
     within_hosts = [Spread(host, Team([rank])) for host in hosts for rank in host.ranks]
     return Stages(merges, [[Spread(everyone, host) for host in hosts], within_hosts])
+
+
+def _spreads_back(merges: Sequence[Sequence[Merge]]) -> list[list[Spread]]:
+    return [[Spread(merge.union, part) for merge in stage for part in merge.parts] for stage in merges[::-1]]

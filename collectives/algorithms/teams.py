@@ -2,7 +2,8 @@
 
 A *team* holds one whole array, cut into a slice for each member. A *merge* reduces the arrays of some teams into
 that of their union. Its teams are subtrees of the one reduction tree, which is why every algorithm gives the same
-bits. A *spread* copies finished values from one team to another.
+bits. A *spread* copies finished values from one team to another. In a *swap*, two teams each reduce both arrays and
+keep their own slices. That moves the same values as a merge and a spread back, in one round where those take two.
 """
 
 import bisect
@@ -34,7 +35,8 @@ class Team:
 class Merge(NamedTuple):
     parts: Sequence[Team]  # in rank order
     depths: Sequence[int]  # of each part, below the union
-    union: Team
+    union: Team  # which holds the result
+    twin: Team | None = None  # in a swap, the other part
 
 
 class Spread(NamedTuple):
@@ -72,6 +74,12 @@ def merge_levels(size: int, levels: Sequence[Callable[[range], bool]]) -> list[l
             stages.append(list(merges.values()))
             teams = {ranks: merge.union for ranks, merge in merges.items()}
     return stages
+
+
+def as_swap(merge: Merge) -> list[Merge]:
+    """For a merge of two parts."""
+    left, right = merge.parts
+    return [merge._replace(union=left, twin=right), merge._replace(union=right, twin=left)]
 
 
 def _interleave(teams: Sequence[Team]) -> Team:

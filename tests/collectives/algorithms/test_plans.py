@@ -66,7 +66,7 @@ def test_doubling():
     assert choose(topology, 128) is Algorithm.ATTACHED and choose(topology, size) is Algorithm.DOUBLING
     plans = all_reduce_plans(topology, size)
     rounds, sent = traffic(plans)
-    assert rounds == 2 * 6 and set(bytes_leaving(sent, range(64)).values()) == {2 * size * 63 // 64}
+    assert rounds == 2 * 6 - 1 and set(bytes_leaving(sent, range(64)).values()) == {2 * size * 63 // 64}
     xs = [np.random.default_rng(rank).normal(size=size // 4).astype(F4) for rank in range(64)]
     assert {result.tobytes() for result in run(plans, xs, [size // 4] * 64)} == {reduced(xs).tobytes()}
 
@@ -88,6 +88,29 @@ def test_large_arrays(per_host, algorithm, depth):
         off_host = sum(count for (_, peer), count in sent.items() if topology.hosts[peer] != topology.hosts[rank])
         assert off_host * per_host == 2 * size * (hosts - 1) // hosts
         assert plan.scratch_bytes <= 3 * topology.chunk_bytes
+
+
+@pytest.mark.parametrize(
+    ("hosts", "depth", "depth_of_float16"), [((1, 1), 1, 1), ((1, 1, 1, 1), 3, 2), ((2, 2), 3, 4), ((4, 4), 3, 4)]
+)
+def test_a_swap_saves_a_round_and_adds_no_bytes(hosts, depth, depth_of_float16):
+    topology, size = Topology(hosts_of(*hosts)), 32 << 20
+    further_chunks, ranks = size // topology.chunk_bytes - 1, range(topology.size)
+    rounds, sent = traffic(all_reduce_plans(topology, size))
+    assert rounds == further_chunks + depth
+    assert set(bytes_leaving(sent, topology.hosts).values()) == {2 * size * (len(hosts) - 1) // len(hosts)}
+    assert set(bytes_leaving(sent, ranks).values()) == {2 * size * (topology.size - 1) // topology.size}
+    rounds, _ = traffic([reducing.all_reduce(topology, rank, Elements(size // 2, 2, 4)).streamed for rank in ranks])
+    assert rounds == further_chunks + depth_of_float16
+
+
+@pytest.mark.parametrize("hosts", [(1, 1), (1, 1, 1, 1), (2, 1), (2, 2), (4, 3), (8, 1), (1,) * 9, (1,) * 12], ids=str)
+@pytest.mark.parametrize("length", [20, 21, 333, 1500])
+def test_both_sides_of_a_swap_get_the_same_bits(hosts, length):
+    topology, rng = Topology(hosts_of(*hosts), limits=TINY), np.random.default_rng(length)
+    xs = [awkward_values(rng, F4, length) for _ in range(topology.size)]
+    for result in run(all_reduce_plans(topology, 4 * length), xs, [length] * topology.size):
+        assert_same_bits(result, reduced(xs))
 
 
 def test_data_crosses_the_network_once_for_each_host():
