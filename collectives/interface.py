@@ -1,8 +1,8 @@
 """The collectives as users spell them, for a group and for its background alike."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from functools import partial, update_wrapper
+from typing import Any, TypeVar
 
 from eagermesh.collectives.calls.broadcast import broadcast, broadcast_object
 from eagermesh.collectives.calls.gather import all_gather, all_gather_object, gather
@@ -17,8 +17,26 @@ from eagermesh.collectives.sequencing.participant import Participant
 from eagermesh.collectives.state.rank import RankState
 from eagermesh.collectives.state.tensor_support import active_trace, refuse_in_trace
 from eagermesh.core.internal import Internal
+from eagermesh.native.loader import IS_NATIVE
 
+if IS_NATIVE:
+    from eagermesh.native.extension import CollectiveMethod
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 _tracing = active_trace.get
+
+
+def _without_a_frame(kind: Any) -> Callable[[_Method], _Method]:
+    """For a method that only issues `kind`, with its one optional positional argument as the variant."""
+
+    def wrap(method: Any) -> Any:
+        if not IS_NATIVE:
+            return method
+        (default_variant,) = method.__defaults__
+        stand_in = CollectiveMethod(method, kind, default_variant, active_trace)
+        return update_wrapper(stand_in, method)
+
+    return wrap
 
 
 class GroupBase(Internal):
@@ -38,6 +56,7 @@ class Collectives(GroupBase):
         self.participant, self.issue = participant, issue
         self.state, self.messenger = participant.state, participant.messenger
 
+    @_without_a_frame(all_reduce)
     def all_reduce(
         self, x: Any, op: str = "sum", *, out: Any = None, name: str | None = None, timeout: float | None = None
     ) -> Any:
@@ -60,24 +79,28 @@ class Collectives(GroupBase):
         """Like `all_reduce`, but only the root gets the result, and the others None."""
         return (self._trace if _tracing() else self.issue)(reduce, (op, root), x, out, name, timeout)
 
+    @_without_a_frame(reduce_scatter)
     def reduce_scatter(
         self, x: Any, op: str = "sum", *, out: Any = None, name: str | None = None, timeout: float | None = None
     ) -> Any:
         """Reduces `x`, and gives rank i piece i of `np.array_split`."""
         return (self._trace if _tracing() else self.issue)(reduce_scatter, op, x, out, name, timeout)
 
+    @_without_a_frame(scan)
     def scan(
         self, x: Any, op: str = "sum", *, out: Any = None, name: str | None = None, timeout: float | None = None
     ) -> Any:
         """Gives rank i the reduction over ranks 0 to i."""
         return (self._trace if _tracing() else self.issue)(scan, op, x, out, name, timeout)
 
+    @_without_a_frame(exscan)
     def exscan(
         self, x: Any, op: str = "sum", *, out: Any = None, name: str | None = None, timeout: float | None = None
     ) -> Any:
         """Gives rank i the reduction over the ranks before it. Rank 0 gets the op's identity, such as 0 for a sum."""
         return (self._trace if _tracing() else self.issue)(exscan, op, x, out, name, timeout)
 
+    @_without_a_frame(broadcast)
     def broadcast(
         self, x: Any, root: int = 0, *, out: Any = None, name: str | None = None, timeout: float | None = None
     ) -> Any:

@@ -1,5 +1,6 @@
 import socket as sockets
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, Literal
 
 from eagermesh.collectives.algorithms.opening import Leg
@@ -108,6 +109,12 @@ class Runner:
     bytes_fetched: int
     def __init__(self, **parts: object) -> None: ...
     def run(self, seconds: float, /) -> Any: ...
+
+class CollectiveMethod:
+    def __init__(
+        self, method: Callable[..., Any], kind: object, default_variant: object, active_trace: ContextVar[Any], /
+    ) -> None: ...
+    def __call__(self, *arguments: Any, **options: Any) -> Any: ...
 
 class Operator:
     def __init__(self, op: object, method: Callable[..., Any], is_reflected: bool, /) -> None: ...

@@ -46,6 +46,11 @@ static PyMethodDef functions[] = {
     {NULL},
 };
 
+static PyTypeObject *types[] = {
+    &LaneType, &RelayType, &SessionType, &CallType, &EngineType, &CollectiveMethodType,
+    &OutboxType, &ClaimType, &RunnerType, &OperatorType, NULL,
+};
+
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "eagermesh.native.extension", NULL, -1, functions};
 
 PyMODINIT_FUNC PyInit_extension(void)
@@ -54,11 +59,10 @@ PyMODINIT_FUNC PyInit_extension(void)
     if (load_dtypes() < 0 || pool_init() < 0 || arena_init() < 0)
         return NULL;
     PyObject *module = PyModule_Create(&definition);
-    if (module && (PyModule_AddType(module, &LaneType) < 0 || PyModule_AddType(module, &CallType) < 0 ||
-                   PyModule_AddType(module, &EngineType) < 0 || PyModule_AddType(module, &OutboxType) < 0 ||
-                   PyModule_AddType(module, &ClaimType) < 0 || PyModule_AddType(module, &RunnerType) < 0 ||
-                   PyModule_AddType(module, &OperatorType) < 0 || PyModule_AddType(module, &RelayType) < 0 || PyModule_AddType(module, &SessionType) < 0 ||
-                   PyModule_AddIntConstant(module, "SITE_COUNT", SITE_COUNT) < 0 ||
+    for (PyTypeObject **type = types; module && *type; type++)
+        if (PyModule_AddType(module, *type) < 0)
+            Py_CLEAR(module);
+    if (module && (PyModule_AddIntConstant(module, "SITE_COUNT", SITE_COUNT) < 0 ||
                    PyModule_AddIntConstant(module, "RING_HEAD_BYTES", RING_HEAD_BYTES) < 0))
         Py_CLEAR(module);
     return module;

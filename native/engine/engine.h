@@ -90,7 +90,10 @@ typedef struct {
     const char *fault;
 } Engine;
 
-extern PyTypeObject EngineType;
+extern PyTypeObject EngineType, CollectiveMethodType;
+
+/* The arguments of a group's `issue`, which is `Engine.call`. */
+enum { KIND, VARIANT, ARGUMENT, OUT, NAME, TIMEOUT, ARGUMENT_COUNT };
 
 typedef enum { FAILED = -1, DONE, DISAGREED } Outcome;
 

@@ -22,8 +22,6 @@ struct Remembered {
     npy_intp shapes[];
 };
 
-enum { KIND, VARIANT, ARGUMENT, OUT, NAME, TIMEOUT, ARGUMENT_COUNT };
-
 static bool is_atom(PyObject *key) { return key == Py_None || PyUnicode_CheckExact(key) || PyLong_CheckExact(key); }
 
 static bool is_key(PyObject *key)

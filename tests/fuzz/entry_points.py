@@ -10,6 +10,7 @@ import numpy as np
 
 from eagermesh import asarray
 from eagermesh.collectives.algorithms.plan import INPUT, OUTPUT, Plan
+from eagermesh.collectives.state.tensor_support import active_trace
 from eagermesh.core.catalog.table import OPS
 from eagermesh.links.arena import anonymous_file
 from eagermesh.native import extension
@@ -113,6 +114,7 @@ def _sound_arguments(rng, peer, link, file, x, call):
         "Outbox.tend": lambda: (peer.lane.close() or 0,),  # which would otherwise wait for work
         "take_answer": lambda: (peer.lane, peer.hang_up() or 1, np.zeros(1, np.int64)),
         "call_if_free": lambda: (threading.Lock(), len, rng.choice([(), 1])),
+        "CollectiveMethod": lambda: (len, "kind", "sum", active_trace),
         "Operator": lambda: (None, len, True),
         "dispatch": lambda: (OPS["add"], [asarray(1.0).handle, rng.choice([1, 2.5, True, inputs.number(rng)])]),
         "pack": fusion,
