@@ -27,7 +27,10 @@ _tracing = active_trace.get
 
 
 def _without_a_frame(kind: Any) -> Callable[[_Method], _Method]:
-    """For a method that only issues `kind`, with its one optional positional argument as the variant."""
+    """Replaces a method with C code that does the same, but saves the cost of a Python frame.
+
+    The method must do nothing but issue `kind`, with its `op` or `root` as the variant: most calls never run its body.
+    """
 
     def wrap(method: Any) -> Any:
         if not IS_NATIVE:

@@ -3,7 +3,9 @@
  *     def method(self, x, variant=default_variant, *, out=None, name=None, timeout=None)
  *
  * It passes the arguments to `self.issue` as the method would, and saves the Python frame, which is a good part of a
- * small call. The method itself still gets a call that is being traced or is spelled in any other way. */
+ * small call. The method itself still gets a call that is being traced or is spelled in any other way.
+ *
+ * To `inspect`, `mock`, `pickle` and `weakref` it passes for the method, whose attributes it shows as its own. */
 #include "engine/engine.h"
 
 typedef struct {
@@ -11,6 +13,7 @@ typedef struct {
     vectorcallfunc call;
     PyObject *method, *kind, *default_variant, *active_trace;
     PyObject *attributes; /* where `functools.update_wrapper` puts the method's name and docstring */
+    PyObject *weak_references;
 } CollectiveMethod;
 
 /* Interned, as are the keywords in compiled code, so comparing addresses is enough. */
@@ -81,6 +84,8 @@ static PyObject *method_new(PyTypeObject *type, PyObject *args, PyObject *option
 
 static void method_dealloc(CollectiveMethod *self)
 {
+    if (self->weak_references)
+        PyObject_ClearWeakRefs((PyObject *)self);
     Py_DECREF(self->method);
     Py_DECREF(self->kind);
     Py_DECREF(self->default_variant);
@@ -89,7 +94,24 @@ static void method_dealloc(CollectiveMethod *self)
     Py_TYPE(self)->tp_free(self);
 }
 
-static PyGetSetDef properties[] = {{"__dict__", PyObject_GenericGetDict}, {NULL}};
+static PyObject *method_getattr(PyObject *self, PyObject *name)
+{
+    PyObject *value = PyObject_GenericGetAttr(self, name);
+    if (value || !PyErr_ExceptionMatches(PyExc_AttributeError))
+        return value;
+    PyErr_Clear();
+    return PyObject_GetAttr(((CollectiveMethod *)self)->method, name);
+}
+
+static PyObject *method_repr(CollectiveMethod *self) { return PyObject_Repr(self->method); }
+
+static PyObject *method_class(PyObject *self, void *unused) { return PyObject_Type(((CollectiveMethod *)self)->method); }
+
+/* A name tells `pickle` to refer to the object, and `copy` to keep it, as they do with any function. */
+static PyObject *method_reduce(PyObject *self, PyObject *unused) { return PyObject_GetAttrString(self, "__qualname__"); }
+
+static PyGetSetDef properties[] = {{"__dict__", PyObject_GenericGetDict}, {"__class__", method_class}, {NULL}};
+static PyMethodDef methods[] = {{"__reduce__", method_reduce, METH_NOARGS}, {NULL}};
 
 PyTypeObject CollectiveMethodType = {
     PyVarObject_HEAD_INIT(NULL, 0)
@@ -98,9 +120,13 @@ PyTypeObject CollectiveMethodType = {
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR,
     .tp_vectorcall_offset = offsetof(CollectiveMethod, call),
     .tp_dictoffset = offsetof(CollectiveMethod, attributes),
+    .tp_weaklistoffset = offsetof(CollectiveMethod, weak_references),
+    .tp_getattro = method_getattr,
+    .tp_repr = (reprfunc)method_repr,
     .tp_call = PyVectorcall_Call,
     .tp_descr_get = method_get,
     .tp_new = method_new,
     .tp_dealloc = (destructor)method_dealloc,
     .tp_getset = properties,
+    .tp_methods = methods,
 };

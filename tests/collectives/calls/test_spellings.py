@@ -1,10 +1,14 @@
 """The methods that run without a Python frame take their arguments just as the Python methods do."""
 
+import copy
 import inspect
 import itertools
+import pickle
 import pydoc
 import sys
+import weakref
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -54,6 +58,22 @@ def test_the_usual_spelling_runs_no_frame(name):
     finally:
         sys.setprofile(None)
     assert (name not in entered) == IS_NATIVE
+
+
+def test_the_method_passes_for_a_function():
+    group, function = echoing_group(), Collectives.all_reduce
+    assert copy.deepcopy(function) is function and pickle.loads(pickle.dumps(function)) is function
+    assert weakref.WeakMethod(group.all_reduce)() == group.all_reduce
+    assert inspect.getfile(group.all_reduce) == inspect.getfile(Collectives)
+    assert inspect.getfullargspec(function).args == ["self", "x", "op"]
+    assert repr(function).startswith("<function Collectives.all_reduce")
+
+
+def test_a_mock_of_the_method_gets_the_group():
+    group = echoing_group()
+    with mock.patch.object(Collectives, "all_reduce", autospec=True) as mocked:
+        group.all_reduce(1, "max")
+    mocked.assert_called_once_with(group, 1, "max")
 
 
 def test_help_shows_the_method():
