@@ -154,13 +154,13 @@ def _merge_stages(topology: Topology, algorithm: Algorithm) -> list[list[Merge]]
 @lru_cache(maxsize=64)
 def _stages(topology: Topology, algorithm: Algorithm, root: int | None, has_wide_partials: bool) -> Stages:
     if algorithm is Algorithm.FLAT and topology.size == 4 and root is None and not has_wide_partials:
-        algorithm = Algorithm.DOUBLING  # which takes one round more, but sends the same bytes in half as many messages
+        algorithm = Algorithm.DOUBLING  # one round more, but the same bytes in 3 messages from each rank instead of 6
     merges = _merge_stages(topology, algorithm)
     *earlier, [last] = merges
     everyone = last.union
     if root is not None:
         return Stages(merges, [[Spread(everyone, Team([root]))]])
-    # A swap sends partial values where the spread would send finished ones, so it must not be wider than those.
+    # After earlier merges, a swap sends partial values where a spread sends finished ones. Wide ones would add bytes.
     if len(last.parts) == 2 and not (earlier and has_wide_partials):
         return Stages([*earlier, as_swap(last)], _spreads_back(earlier))
     if algorithm is not Algorithm.BY_HOST:

@@ -35,7 +35,7 @@ class Team:
 class Merge(NamedTuple):
     parts: Sequence[Team]  # in rank order
     depths: Sequence[int]  # of each part, below the union
-    union: Team  # which holds the result
+    union: Team  # holds the result; in a swap, it is one of the two parts
     twin: Team | None = None  # in a swap, the other part
 
 
@@ -77,7 +77,7 @@ def merge_levels(size: int, levels: Sequence[Callable[[range], bool]]) -> list[l
 
 
 def as_swap(merge: Merge) -> list[Merge]:
-    """For a merge of two parts."""
+    """Turns a merge of two parts into one for each part, which reduces both arrays into its own slices."""
     left, right = merge.parts
     return [merge._replace(union=left, twin=right), merge._replace(union=right, twin=left)]
 

@@ -330,7 +330,7 @@ class Channel:
         errors = {rank: code for rank in awaited if rank in lanes and (code := lanes[rank].error)}
         if errors:
             self._broken_since = self._broken_since or time.monotonic()
-            # A notice usually says why a link broke. But only this end knows of changed bytes, so it must speak first.
+            # A notice usually says why a link broke. But only this end knows of changed bytes, so it raises at once.
             changed = {rank: code for rank, code in errors.items() if code == errno.EBADMSG}
             if changed or time.monotonic() - self._broken_since > NOTICE_WAIT_SECS:
                 errors = changed or errors
