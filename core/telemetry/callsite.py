@@ -64,7 +64,9 @@ def locate_thread(top: FrameType, is_main: bool) -> tuple[str, str | None] | Non
     if not users:
         return None
     called = [frame.f_code.co_name for frame in frames[: frames.index(users[0])] if is_ours(frame)]
-    return f"{users[0].f_code.co_filename}:{users[0].f_lineno}", called[-1] if called else None
+    # A method that is written in C has no frame, so the outermost one may be a private helper's.
+    is_public = called and (not called[-1].startswith("_") or called[-1].endswith("__"))
+    return f"{users[0].f_code.co_filename}:{users[0].f_lineno}", called[-1] if is_public else None
 
 
 def is_ours(frame: FrameType) -> bool:

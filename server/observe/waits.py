@@ -32,11 +32,13 @@ def user_threads() -> dict[int, UserThread]:
     frames, main = sys._current_frames(), threading.main_thread().ident
     del frames[threading.get_ident()]
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    found = {
-        ident: UserThread(names.get(ident, str(ident)), *place)
-        for ident, frame in frames.items()
-        if (place := locate_thread(frame, is_main=ident == main))
-    }
+    # The commonest collectives have no Python frame, but the title of their wait begins with their name.
+    collectives = {wait.thread: wait.call.partition(" ")[0] for wait in current_waits() if wait.kind == "collective"}
+    found = {}
+    for ident, frame in frames.items():
+        if place := locate_thread(frame, is_main=ident == main):
+            source, call = place
+            found[ident] = UserThread(names.get(ident, str(ident)), source, call or collectives.get(ident))
     return dict(sorted(found.items(), key=lambda item: (item[0] != main, item[1].name)))
 
 

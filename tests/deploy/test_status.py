@@ -212,7 +212,9 @@ def test_a_stuck_job_is_explained_until_it_is_killed(tmp_path, look, records):
             {"rank": rank, "task": TASKS[rank], "address": addresses[rank], "transport": "shm", "gone": None}
             for rank in (1, 2)
         ]
-        assert [task["pid"] for task in look(addresses[1], stuck)["tasks"]] == pids
+        tasks = look(addresses[1], stuck)["tasks"]
+        assert [task["pid"] for task in tasks] == pids
+        assert [task["threads"][0]["call"] for task in tasks] == ["all_reduce", None, "all_reduce"]
         text = finished(*EAGERMESH, "status", "--timeout", 20)
         assert (text.returncode, text.stderr) == (0, b"")
         assert text.stdout.splitlines()[1].startswith(b"ranks 0, 2 wait in all_reduce #12")
