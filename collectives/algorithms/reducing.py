@@ -54,6 +54,8 @@ def _reduce_to(topology: Topology, rank: int, elements: Elements, root: int | No
     if topology.window and algorithm is Algorithm.FLAT:
         streamed = reduce_in_windows(topology, rank, slices, elements.item_bytes, set(receivers))
     else:
+        if algorithm is Algorithm.FLAT and root is None and _four_ranks_should_double(topology, elements):
+            algorithm = Algorithm.DOUBLING
         stages = _stages(topology, algorithm, root, elements.has_wide_partials)
         chunk_length = topology.chunk_bytes // elements.item_bytes
         streamed = plan_pipeline(rank, stages, elements, chunk_length, has_output=rank in receivers)
@@ -61,6 +63,11 @@ def _reduce_to(topology: Topology, rank: int, elements: Elements, root: int | No
         return Recipe(streamed)
     targets = [Place(Space.OUTPUT, 0, slices[rank].offset, HERE if owner == rank else owner) for owner in receivers]
     return _with_direct(topology, rank, elements, streamed, targets, slices[rank])
+
+
+def _four_ranks_should_double(topology: Topology, elements: Elements) -> bool:
+    """With its swap, doubling takes one round more than flat, but each rank sends 3 messages instead of 6."""
+    return topology.size == 4 and elements.size <= topology.limits.doubled_by_four and not elements.has_wide_partials
 
 
 def _reduce_attached(topology: Topology, part: Span, elements: Elements) -> Plan:
@@ -153,8 +160,6 @@ def _merge_stages(topology: Topology, algorithm: Algorithm) -> list[list[Merge]]
 
 @lru_cache(maxsize=64)
 def _stages(topology: Topology, algorithm: Algorithm, root: int | None, has_wide_partials: bool) -> Stages:
-    if algorithm is Algorithm.FLAT and topology.size == 4 and root is None and not has_wide_partials:
-        algorithm = Algorithm.DOUBLING  # one round more, but the same bytes in 3 messages from each rank instead of 6
     merges = _merge_stages(topology, algorithm)
     *earlier, [last] = merges
     everyone = last.union

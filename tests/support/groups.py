@@ -24,6 +24,7 @@ TINY = Limits(
     max_ring_bytes=200,
     chunk=256,
     shortest_piece=48,
+    doubled_by_four=1400,
     flat_ranks=2,
     attached_in_large=32,
     shortest_half=8,

@@ -91,11 +91,18 @@ def test_large_arrays(per_host, algorithm, depth):
 
 
 @pytest.mark.parametrize(
-    ("hosts", "depth", "depth_of_float16"), [((1, 1), 1, 1), ((1, 1, 1, 1), 3, 2), ((2, 2), 3, 4), ((4, 4), 3, 4)]
+    ("hosts", "size", "depth", "depth_of_float16"),
+    [
+        ((1, 1), 32 << 20, 1, 1),
+        ((2, 2), 32 << 20, 3, 4),
+        ((4, 4), 32 << 20, 3, 4),
+        ((1, 1, 1, 1), 1 << 20, 3, 2),
+        ((1, 1, 1, 1), 2 << 20, 2, 2),
+    ],
 )
-def test_a_swap_saves_a_round_and_adds_no_bytes(hosts, depth, depth_of_float16):
-    topology, size = Topology(hosts_of(*hosts)), 32 << 20
-    further_chunks, ranks = size // topology.chunk_bytes - 1, range(topology.size)
+def test_rounds_and_bytes_with_and_without_a_swap(hosts, size, depth, depth_of_float16):
+    topology = Topology(hosts_of(*hosts))
+    further_chunks, ranks = (size - 1) // topology.chunk_bytes, range(topology.size)
     rounds, sent = traffic(all_reduce_plans(topology, size))
     assert rounds == further_chunks + depth
     assert set(bytes_leaving(sent, topology.hosts).values()) == {2 * size * (len(hosts) - 1) // len(hosts)}
