@@ -5,6 +5,7 @@ import os
 import socket
 import statistics
 import sys
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -94,6 +95,8 @@ def main(job: Job) -> None:
     if library.rank == 0:
         job.answer(figures)
     library.maximum(np.zeros(2))
+    if job.library == "tensorflow":
+        time.sleep(1)  # a slower rank may still be fetching its result from this one, and fails if it has gone
     if job.library != "eagermesh":
         os._exit(0)  # TensorFlow's server cannot be stopped, and PyTorch is slow to unload
 
