@@ -47,7 +47,7 @@ test: setup
 	$(BIN)/python -m pytest -m 'not slow and not interop' $(TWO_AT_ONCE)
 
 test-slow: setup
-	$(BIN)/python -m pytest -m 'slow and not crowd' $(TWO_AT_ONCE)
+	$(BIN)/python -m pytest -m 'slow and not crowd and not interop' $(TWO_AT_ONCE)
 	$(BIN)/python -m pytest -m crowd
 
 # The tests of collectives and remote ops again, on the Python that serves where there is no C compiler.

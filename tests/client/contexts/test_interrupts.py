@@ -17,6 +17,7 @@ pytestmark = [
     # Python discards an interrupt that lands in a weak reference's callback, and reports it this way.
     pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),
     pytest.mark.parametrize("rounds", [25, pytest.param(400, marks=pytest.mark.slow)]),
+    pytest.mark.timeout(120, method="thread"),  # the usual method needs the timer that these tests use
 ]
 everywhere = pytest.mark.parametrize("device", [LOCAL, T0], ids=["here", "on a worker"])
 
@@ -47,6 +48,10 @@ class CtrlC:
         try:
             while not self._has_struck:
                 call()
+                # If another thread got the signal, Python 3.11 runs the handler only when this one next takes the GIL.
+                # A call with nothing left to do never releases it, so send another signal.
+                if not signal.getitimer(signal.ITIMER_REAL)[0]:
+                    signal.setitimer(signal.ITIMER_REAL, 1e-4)
         except KeyboardInterrupt:
             self.count += 1
         finally:
@@ -63,13 +68,11 @@ class CtrlC:
 
 @pytest.fixture
 def ctrl_c(rounds):
-    """It borrows the timer of the suite's own time limit, and puts it back."""
-    interrupter, time_left = CtrlC(), signal.setitimer(signal.ITIMER_REAL, 0)
+    interrupter = CtrlC()
     handler = signal.signal(signal.SIGALRM, interrupter.strike)
     yield interrupter
     signal.setitimer(signal.ITIMER_REAL, 0)
     signal.signal(signal.SIGALRM, handler)
-    signal.setitimer(signal.ITIMER_REAL, *time_left)
     assert interrupter.count > rounds // 2
 
 
