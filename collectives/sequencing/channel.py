@@ -32,6 +32,7 @@ log = logging.getLogger("eagermesh")
 
 LONGEST_NAME = 1024
 TIMEOUT_ADVICE = "pass timeout= or set EAGERMESH_TIMEOUT to wait longer"
+_AWAITED_TURN = "its turn behind an earlier call on the same group"
 
 # Filled while a profile is on. A deadline is made where the call is, and goes with it to any other thread or group.
 _issued: weakref.WeakKeyDictionary[Deadline, events.Issued] = weakref.WeakKeyDictionary()
@@ -175,17 +176,20 @@ class Channel:
             self.turns.remove(turn)
 
     def _await_turn(self, turn: Turn, title: str, deadline: Deadline) -> None:
+        wait = None  # most calls have their turn at once, and need none
         try:
             while True:
                 if error := self._roster.refusal(title):
                     raise error
                 if self.turns.wait(turn):
                     return
-                Wait(
-                    title, "its turn behind an earlier call on the same group", deadline, rank=self._roster.rank
-                ).check()
+                wait = wait or Wait(title, _AWAITED_TURN, deadline, rank=self._roster.rank).begin()
+                wait.check()
         except BaseException as error:
             self.fail(error)
+        finally:
+            if wait:
+                wait.end()
 
     def _take_part(self, request: Request, deadline: Deadline, records: Any) -> Any:
         hook, roster = self._state.hook, self._roster

@@ -33,7 +33,8 @@ def user_threads() -> dict[int, UserThread]:
     del frames[threading.get_ident()]
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     # The commonest collectives have no Python frame, but the title of their wait begins with their name.
-    collectives = {wait.thread: wait.call.partition(" ")[0] for wait in current_waits() if wait.kind == "collective"}
+    waits = [wait for wait in current_waits() if wait.kind in ("collective", "other")]
+    collectives = {wait.thread: wait.call.partition(" ")[0] for wait in waits}
     found = {}
     for ident, frame in frames.items():
         if place := locate_thread(frame, is_main=ident == main):

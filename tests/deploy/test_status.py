@@ -255,6 +255,18 @@ def test_messages_background_calls_and_the_store(tmp_path, look):
 
 
 @pytest.mark.slow
+def test_a_call_that_waits_behind_a_background_call_is_named(tmp_path, look):
+    lines = ["world = em.init()", "if rank == 1: time.sleep(600)", "world.background.barrier()", "world.all_reduce(1)"]
+    with launched(tmp_path, 2, *lines):
+
+        def waits(job):
+            return [(wait["kind"], wait["call"]) for task in job["tasks"] for wait in task["waits"] or ()]
+
+        job = look(until=lambda job: waits(job) == [("collective", "barrier #1"), ("other", "all_reduce")])
+        assert job["tasks"][0]["threads"][0]["call"] == "all_reduce"
+
+
+@pytest.mark.slow
 def test_init_waits_for_a_task_that_never_calls_it(tmp_path, look):
     with launched(tmp_path, 2, "time.sleep(600 * rank)", "em.init()"):
         sentence = "/job:worker/task:0 waits in init at train.py:3 for /job:worker/task:1, which did not reply: "
