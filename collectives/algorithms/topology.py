@@ -18,7 +18,7 @@ class Limits:
     max_ring_bytes: int = 64 << 10  # up to here, two copies through a ring beat a system call that pins every page
     chunk: int = 4 << 20  # bytes of the array in one round of a pipeline
     shortest_piece: int = 32 << 10  # below this, fewer messages matter more than fewer rounds
-    doubled_by_four: int = 1 << 20  # bytes of an all-reduce of 4 ranks up to which the same holds
+    doubled_by_four: int = 1 << 20  # bytes up to which 4 ranks all-reduce by doubling; above it, flat measured faster
     shortest_half: int = 4 << 10  # in a large group, a part of a reduction is not split into shorter ones
     flat_ranks: int = 8  # a group up to this size may send to every peer at once
     mesh_ranks: int = 24  # a group up to this size links every pair, and a larger one only those that it needs
