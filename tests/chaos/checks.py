@@ -1,7 +1,7 @@
 """What must be true of a job's record. Tasks check their results themselves, and the job notices a hang."""
 
 import re
-from collections import defaultdict
+from collections import Counter
 
 _SILENT_TASK = re.compile(r"task:(\d+)[^/]*: it has stopped answering")  # as a rank says it, and as a client does
 
@@ -68,12 +68,10 @@ def check_generations(events):
             f"ranks are out of order: {event}"
         )
         pids[event.key, event.task] = event.pid
-    workers = defaultdict(set)
-    for event in sorted(_of(events, "reduced"), key=lambda event: event.time):
-        workers[event.key].add(event.task)
-    # One task's report is not a group at work. A task that wakes after the others have moved on may still finish
+    reports = Counter(event.key for event in sorted(_of(events, "reduced"), key=lambda event: event.time))
+    # A single report is not a group at work. A task that wakes after the others have moved on may still finish
     # the all-reduce to which they all contributed while it was frozen.
-    worked = [key for key, tasks in workers.items() if len(tasks) >= min(2, len(groups[key].members))]
+    worked = [key for key, count in reports.items() if count > 1 or len(groups[key].members) == 1]
     generations = [groups[key].generation for key in worked]
     assert generations == sorted(set(generations)), f"two groups carried on: generations {generations} did work"
     parents = [groups[key].parent for key in worked if groups[key].how == "shrink"]

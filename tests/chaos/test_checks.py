@@ -101,13 +101,14 @@ def test_generations_must_be_agreed_and_form_one_line():
             checks.check_generations(whole + later)
 
 
-def test_a_woken_task_may_finish_an_all_reduce_of_its_old_group_but_two_tasks_may_not():
+def test_a_woken_task_may_finish_one_all_reduce_of_its_old_group_and_no_more():
     late = group("b", 1, [0, 1, 2, 3], "a", time=3)
     formed, reduced = late[:4], late[4:]
     moved_on = group("a", 0, [0, 1, 2, 3, 4]) + formed + group("c", 2, [1, 2, 3], "b")
     checks.check_generations(moved_on + reduced[:1])
-    with pytest.raises(AssertionError, match="two groups carried on: generations"):
-        checks.check_generations(moved_on + reduced[:2])
+    for too_much in (reduced[:2], reduced[:1] * 2):  # two tasks, and one task twice
+        with pytest.raises(AssertionError, match="two groups carried on: generations"):
+            checks.check_generations(moved_on + too_much)
 
 
 def test_survivors_must_all_notice_name_the_victim_and_go_on():
